@@ -1,0 +1,1 @@
+"""Simulated clients, attacks and studies for fedserve."""

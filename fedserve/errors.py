@@ -1,0 +1,56 @@
+"""Errors whose message is written for the user: the command line prints them on one line."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedserveError(Exception):
+    """Base of every error that fedserve raises on purpose."""
+
+
+class ConfigError(FedserveError, ValueError):
+    """A setting or an argument is wrong."""
+
+
+class DataError(FedserveError):
+    """A data set is missing or damaged."""
+
+
+class DeviceError(FedserveError):
+    """A back end is missing, too small or failing."""
+
+
+class StateError(FedserveError):
+    """The state directory is damaged, locked or from another run."""
+
+
+class ConnectionFailed(FedserveError):
+    """The server cannot be used, and retrying would not help."""
+
+
+class UpdateRefused(FedserveError):
+    """An update was not accepted. `code` is the kind of fault and `reason` the explanation."""
+
+    def __init__(self, reason: str, code: str = "layout") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.code = code
+
+
+class NonFiniteRow(FedserveError, ValueError):
+    """A row of an update matrix holds NaN or infinity."""
+
+    def __init__(self, row: int) -> None:
+        super().__init__(row)
+        self.row = row
+
+    def __str__(self) -> str:
+        return f"row {self.row} holds NaN or infinity"
+
+
+def unknown_choice(kind: str, given: object, choices: Iterable[str]) -> ConfigError:
+    """The error for a misspelt name, listing the valid ones."""
+    valid = sorted(choices)
+    close = get_close_matches(str(given).lower(), valid, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return ConfigError(f"unknown {kind} {given!r}{hint}; valid choices: {', '.join(valid) or 'none'}")

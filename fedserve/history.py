@@ -1,0 +1,46 @@
+"""The audit record of one round: who was selected, refused and weighted how."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+ClientStatus = Literal["accepted", "refused", "declined", "missing", "pending"]
+
+
+@dataclass
+class ClientRecord:
+    client_id: str
+    status: ClientStatus
+    """`missing`: nothing came in time. `pending`: it may still join a later round."""
+    reason: str | None = None
+    """Why it was refused, declined, or left out by the rule."""
+    reported_examples: int | None = None
+    examples: int | None = None
+    """The count that was used, after capping."""
+    staleness: int = 0
+    weight: float | None = None
+    score: float | None = None
+    standing: str | None = None
+
+
+@dataclass
+class RoundRecord:
+    number: int
+    status: Literal["committed", "abandoned", "rolled-back"]
+    rule: str
+    opened_at: float
+    closed_at: float
+    chosen: str | None = None
+    reason: str | None = None
+    """Why the round was abandoned or rolled back."""
+    model_hash: str | None = None
+    validation_score: float | None = None
+    candidates: dict[str, float | None] = field(default_factory=dict)
+    estimated_attackers: int | None = None
+    alert: str | None = None
+    clients: list[ClientRecord] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By phase: collect (open to close), download, ingest, rule, validation, commit."""
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**{**fields, "clients": [ClientRecord(**row) for row in fields["clients"]]})

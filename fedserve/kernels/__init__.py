@@ -1,0 +1,1 @@
+"""The update matrix and its primitives, on the CPU or on CUDA."""

@@ -1,0 +1,1 @@
+"""Tasks: a model, and optionally validation data and the clients' training recipe."""

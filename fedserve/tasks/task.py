@@ -1,0 +1,32 @@
+"""The description of a learning problem that a user hands to the server."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Any
+    """A torch Module or a dict of NumPy arrays. It fixes the layout and the initial weights."""
+
+    validation: tuple[Any, Any] | None = None
+    """Held-out (inputs, targets) for a torch Module, as tensors or arrays of equal length."""
+
+    metric: Callable[[Any, Any], float] | None = None
+    """(all outputs, all targets) -> a score, higher being better. Default: accuracy."""
+
+    loss: Callable[[Any, Any], Any] | None = None
+    """(outputs, targets) -> a batch's mean loss, as a tensor. Default: cross-entropy."""
+
+    evaluate: Callable[[Any], float] | None = None
+    """model -> a score, higher being better: an alternative to `validation`, for any model."""
+
+    train: Callable[[Any, Any, Any, Mapping[str, Any]], None] | None = None
+    """(model, inputs, targets, config): trains in place, just as a client does in one round."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Training settings, sent to clients as `round_.config`. The run's `config` overrides them."""
+
+    client_examples: int | None = None
+    """How many examples a typical client holds, for clients with no enrolled size."""
