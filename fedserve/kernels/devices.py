@@ -1,0 +1,74 @@
+"""Picks the back end: by name for a server, by the input's own device for `aggregate`."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import Any
+
+from fedserve.errors import ConfigError, DeviceError
+from fedserve.kernels.base import Backend, Vector
+
+log = logging.getLogger("fedserve")
+
+
+def parse_device(device: str) -> tuple[str, int | None]:
+    """`auto`, `cpu` or `cuda`, and the card's number if one is given."""
+    match = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", device.strip().lower())
+    if match is None:
+        raise ConfigError(f"unknown device {device!r}; valid choices: auto, cpu, cuda, cuda:N")
+    return (match[1], None) if match[1] else ("cuda", int(match[2]))
+
+
+def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
+    """The back end for `device`. A GPU is used only after it has passed its self-check."""
+    kind, index = parse_device(device)
+    backend, why = _cpu(threads), f'device = "{device}"'
+    if kind != "cpu":
+        from fedserve.kernels.cuda import first_working_backend
+
+        try:
+            backend = first_working_backend(index)
+            why += ", and it passed its self-check"
+        except DeviceError as error:
+            if kind == "cuda":
+                raise DeviceError(f'{why}: {error}; or set device = "cpu"') from error
+            why += f", and no GPU is usable: {error}"
+    log.info("Computing on %s (%s)", backend.describe(), why)
+    return backend
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Whether this is a CUDA tensor or a CuPy array. Imports neither library."""
+    return _is_cuda_tensor(array) or hasattr(array, "__cuda_array_interface__")
+
+
+def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:
+    """The back end that owns `array`'s memory, and the array as that back end reads it.
+
+    A CUDA tensor or CuPy array comes back as a float32 CuPy array with contiguous rows, on the
+    same card and copied only if its type or strides require it. Anything else comes back as it is.
+    """
+    if not is_on_gpu(array):
+        return _cpu(threads), array
+    from fedserve.kernels.cuda import checked_backend
+
+    backend = checked_backend(array.device.index if _is_cuda_tensor(array) else array.device.id)
+    if _is_cuda_tensor(array):
+        array = backend.from_torch(array.detach().float())
+    return backend, backend.adopt(array)
+
+
+def like(result: Vector, array: Any, backend: Backend) -> Any:
+    """A GPU result as the kind of array, tensor or CuPy, that `backend_for` was given."""
+    return backend.to_torch(result) if _is_cuda_tensor(array) else result
+
+
+def _is_cuda_tensor(array: Any) -> bool:
+    return getattr(array, "is_cuda", False) is True
+
+
+def _cpu(threads: int | None) -> Backend:
+    from fedserve.kernels.cpu import CpuBackend
+
+    return CpuBackend(threads=threads)
