@@ -1,0 +1,58 @@
+"""What a simulation found: the content of result.json."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from fedserve.errors import DataError
+from fedserve.history import RoundRecord
+from fedserve_lab.settings import Settings
+
+RESULT_FILE = "result.json"
+
+
+class RoundResult(BaseModel):
+    record: RoundRecord
+    """The server's audit record: the chosen rule, each client's weight or exclusion, timings."""
+    attackers: list[str]
+    """The clients in `record` whose work an attack or a data fault really changed."""
+    accuracy: float | None = None
+    """The task's metric on the test data after this round; None if it was not evaluated."""
+    backdoor_accuracy: float | None = None
+
+
+class SimulationResult(BaseModel):
+    version: Literal[1] = 1
+    settings: Settings
+    """As run, with the task's defaults filled in."""
+    final_accuracy: float
+    """The median over the tail, as is `backdoor_accuracy`."""
+    backdoor_accuracy: float | None = None
+    classes: int | None
+    client_sizes: dict[str, int]
+    affected: list[str]
+    """The clients that have an attack or a data fault."""
+    seconds: dict[str, float]
+    """`setup` and `total` by the clock; `training` and `evaluation` summed over the workers."""
+    rounds: list[RoundResult]
+
+    def save(self, folder: Path) -> None:
+        partial = folder / f"{RESULT_FILE}.partial"
+        partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
+        partial.replace(folder / RESULT_FILE)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / RESULT_FILE
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error.strerror}") from error
+        except ValidationError as error:
+            raise DataError(f"{path} is not a version 1 simulation result") from error
+
+
+def tail_length(rounds: int) -> int:
+    """How many of the last rounds make up the final figures."""
+    return max(1, rounds // 10)
