@@ -53,4 +53,6 @@ def unknown_choice(kind: str, given: object, choices: Iterable[str]) -> ConfigEr
     valid = sorted(choices)
     close = get_close_matches(str(given).lower(), valid, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return ConfigError(f"unknown {kind} {given!r}{hint}; valid choices: {', '.join(valid) or 'none'}")
+    return ConfigError(
+        f"unknown {kind} {given!r}{hint}; valid choices: {', '.join(valid) or 'none'}"
+    )

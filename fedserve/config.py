@@ -1,0 +1,156 @@
+"""The server's configuration file."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from fedserve.errors import ConfigError
+from fedserve.names import check_name
+from fedserve.settings import Settings, read_toml
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"{address!r} is not an address of the form HOST:PORT")
+    return host, int(port)
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _plain_json(table: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(table, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"only text, finite numbers, lists and tables fit here ({error})"
+        ) from None
+
+
+Address = Annotated[str, AfterValidator(_address)]
+Table = Annotated[dict[str, Any], AfterValidator(_plain_json)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Settings):
+    name: Literal["sgd", "fedavgm", "fedadam", "fedyogi"] = "sgd"
+    learning_rate: PositiveFloat | None = None
+    """Default: 1 for sgd and fedavgm, 0.01 for the others."""
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    epsilon: PositiveFloat = 0.001
+
+
+class RunConfig(Settings):
+    name: Annotated[str, AfterValidator(lambda name: check_name("run name", name))] = "default"
+    task: str | None = None
+    task_params: Table = {}
+    weights: Path | None = None
+    frozen: list[str] = []
+    buffers: list[str] = []
+    tied: list[Annotated[list[str], Field(min_length=2)]] = []
+    rule: str | None = None
+    rule_params: Table = {}
+    strict: bool = True
+    weighting: Literal["examples", "equal"] = "examples"
+    optimizer: OptimizerConfig = OptimizerConfig()
+    config: Table = {}
+    seed: NonNegativeInt = 0
+    rounds: PositiveInt | None = None
+    clients_per_round: int = Field(10, ge=1, le=10_000)
+    min_clients: PositiveInt | None = None
+    deadline_seconds: PositiveFloat = 600
+    start_wait_seconds: NonNegativeFloat = 5
+    max_staleness: int = Field(0, ge=0, le=1000)
+    buffer_size: PositiveInt | None = Field(None, le=10_000)
+    transfer: Literal["float32", "bfloat16"] = "float32"
+    keep_checkpoints: int = Field(10, ge=2)
+    report_score: bool = True
+    device: Device | None = None
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _optimizer_by_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task and self.weights:
+            raise ConfigError("give either task or weights, not both")
+        if self.buffer_size and not self.max_staleness:
+            raise ConfigError("buffer_size needs max_staleness of 1 or more, such as 10")
+        if self.min_clients and self.min_clients > self.updates_per_round:
+            limit = "buffer_size" if self.buffer_size else "clients_per_round"
+            raise ConfigError(
+                f"min_clients = {self.min_clients} exceeds {limit} = {self.updates_per_round}"
+            )
+        return self
+
+    @property
+    def updates_per_round(self) -> int:
+        return self.buffer_size or self.clients_per_round
+
+    def relative_to(self, folder: Path) -> Self:
+        """With `weights` read as a path from `folder`."""
+        return self.model_copy(update={"weights": self.weights and folder / self.weights})
+
+
+class Limits(Settings):
+    max_clients: PositiveInt = 20_000
+    max_examples: PositiveInt = 1_000_000_000
+    in_flight_mb: PositiveInt = 1024
+    idle_seconds: PositiveFloat = 30
+    stall_seconds: PositiveFloat = 60
+
+
+class ServerConfig(Settings):
+    listen: Address = "127.0.0.1:7040"
+    http: Address | Literal[False] | None = None
+    """Default: loopback, on the port after `listen`'s."""
+    state_dir: Path = Path("state")
+    device: Device = "auto"
+    threads: PositiveInt | None = None
+    memory_budget_mb: PositiveInt | None = None
+    allowed_tasks: list[str] = []
+    limits: Limits = Limits()
+
+
+class Config(Settings):
+    server: ServerConfig = ServerConfig()
+    run: list[RunConfig] = []
+
+    @field_validator("run", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return given if isinstance(given, list) else [given]
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = [run.name.lower() for run in self.run]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"two runs are named {repeated[0]!r}; give each its own name")
+        return self
+
+
+def load_config(path: Path) -> Config:
+    """Paths in the file count from its own folder, so the working directory does not matter."""
+    config = Config.parse(read_toml(path), path)
+    folder = path.resolve().parent
+    server = config.server.model_copy(update={"state_dir": folder / config.server.state_dir})
+    runs = [run.relative_to(folder) for run in config.run]
+    return config.model_copy(update={"server": server, "run": runs})

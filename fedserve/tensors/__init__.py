@@ -1,0 +1,1 @@
+"""Between a model's named tensors and the flat vectors that rules work on."""

@@ -1,0 +1,125 @@
+"""Which tensors a model has, and where each lies in an update and in a download."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fedserve.errors import UpdateRefused
+from fedserve.tensors.access import FLOAT_DTYPES, dtype_name
+
+Role = Literal["parameter", "buffer", "integer", "frozen"]
+ROLES: tuple[Role, ...] = ("parameter", "buffer", "integer", "frozen")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role
+    aliases: tuple[str, ...] = ()
+    """Other names of the same, tied, tensor."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_variance(self) -> bool:
+        return self.role == "buffer" and self.name.endswith(("_var", "variance", ".var"))
+
+
+def _spans(specs: Iterable[TensorSpec]) -> Iterator[tuple[TensorSpec, slice]]:
+    start = 0
+    for spec in specs:
+        yield spec, slice(start, start + spec.size)
+        start += spec.size
+
+
+class Layout:
+    """Tensors ordered by role, then by name, so that a model's key order never matters."""
+
+    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+        self.specs = sorted(specs, key=lambda spec: (ROLES.index(spec.role), spec.name))
+        self.exchanged = self._with_role("parameter", "buffer", "integer")
+        self.frozen = self._with_role("frozen")
+        self.floats = list(_spans(self._with_role("parameter", "buffer")))
+        """Each float tensor, and its place in a flat vector."""
+        self.integers = list(_spans(self._with_role("integer")))
+        self.float_count = sum(spec.size for spec, _ in self.floats)
+        self.integer_count = sum(spec.size for spec, _ in self.integers)
+        self.parameter_count = sum(spec.size for spec in self._with_role("parameter"))
+        self.hash = xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
+
+    def _with_role(self, *roles: Role) -> list[TensorSpec]:
+        return [spec for spec in self.specs if spec.role in roles]
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [asdict(spec) for spec in self.specs]
+
+    @classmethod
+    def from_json(cls, rows: Iterable[Mapping[str, Any]]) -> Self:
+        return cls(
+            TensorSpec(
+                row["name"], tuple(row["shape"]), row["dtype"], row["role"], tuple(row["aliases"])
+            )
+            for row in rows
+        )
+
+    def tensor_at(self, column: int) -> str:
+        return next(spec.name for spec, span in self.floats if column < span.stop)
+
+    def match(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """A client's tensors by the layout's names; raises `UpdateRefused` if they do not fit."""
+        known = {name for spec in self.specs for name in spec.names}
+        if extra := sorted(set(tensors) - known):
+            missing = [
+                spec.name for spec in self.exchanged if tensors.keys().isdisjoint(spec.names)
+            ]
+            lacks = f", and lacks {missing[0]!r}" if missing else ""
+            raise UpdateRefused(f"the model has {extra[0]!r}, which the run's model has not{lacks}")
+        matched = {}
+        for spec in self.specs:
+            present = [name for name in spec.names if name in tensors]
+            if not present and spec.role != "frozen":
+                raise UpdateRefused(f"the model lacks {spec.name!r}, of shape {spec.shape}")
+            for name in present:
+                _check_fit(name, tensors[name], spec)
+            if present:
+                matched[spec.name] = tensors[present[0]]
+        return matched
+
+
+def _check_fit(name: str, tensor: Any, spec: TensorSpec) -> None:
+    if tuple(tensor.shape) != spec.shape:
+        raise UpdateRefused(
+            f"{name!r} has shape {tuple(tensor.shape)}, but the run's model has {spec.shape}"
+        )
+    dtype = dtype_name(tensor)
+    if (dtype in FLOAT_DTYPES) != (spec.dtype in FLOAT_DTYPES):
+        raise UpdateRefused(f"{name!r} is {dtype}, but the run's model has {spec.dtype}")
+
+
+def unpack(specs: Sequence[TensorSpec], payload: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+    """Views of the tensors in a download, under every name that they have."""
+    tensors, start = {}, 0
+    for spec in specs:
+        view = payload[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        tensors.update(dict.fromkeys(spec.names, view))
+        start += spec.nbytes
+    return tensors

@@ -1,0 +1,100 @@
+"""The server's copy of the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.tensors.access import as_numpy, named_tensors
+from fedserve.tensors.layout import Layout
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """Never changed in place: each round makes a new one."""
+
+    layout: Layout
+    floats: NDArray[np.float32]
+    """Parameters, then buffers. It is the master copy of half-precision tensors."""
+    doubles: Arrays
+    """The master copy of float64 tensors, which `floats` holds rounded."""
+    integers: NDArray[np.int64]
+    frozen: Arrays
+
+    @classmethod
+    def of(cls, model: Any, layout: Layout) -> Self:
+        tensors = {name: as_numpy(value) for name, value in named_tensors(model).items()}
+        floats = np.empty(layout.float_count, np.float32)
+        integers = np.empty(layout.integer_count, np.int64)
+        for flat, spans in ((floats, layout.floats), (integers, layout.integers)):
+            for spec, span in spans:
+                flat[span] = tensors[spec.name].reshape(-1)
+        doubles = {
+            spec.name: tensors[spec.name].flatten()
+            for spec, _ in layout.floats
+            if spec.dtype == "float64"
+        }
+        frozen = {spec.name: tensors[spec.name].copy() for spec in layout.frozen}
+        return cls(layout, floats, doubles, integers, frozen)
+
+    def tensors(self) -> dict[str, NDArray[Any]]:
+        """Every tensor in its own dtype, under every name it has. Views where possible."""
+        tensors = {}
+        for flat, spans in (
+            (self.floats, self.layout.floats),
+            (self.integers, self.layout.integers),
+        ):
+            for spec, span in spans:
+                master = self.doubles.get(spec.name, flat[span])
+                with np.errstate(over="ignore"):
+                    tensor = master.astype(spec.dtype, copy=False).reshape(spec.shape)
+                tensors.update(dict.fromkeys(spec.names, tensor))
+        for spec in self.layout.frozen:
+            tensors.update(dict.fromkeys(spec.names, self.frozen[spec.name]))
+        return tensors
+
+    def stepped(self, step: NDArray[np.float32], integers: NDArray[np.int64] | None = None) -> Self:
+        """The model after adding `step`. A variance that would go negative keeps its value."""
+        doubles = {}
+        with np.errstate(over="ignore", invalid="ignore"):
+            floats = self.floats + step
+            for spec, span in self.layout.floats:
+                if spec.dtype == "float64":
+                    before = self.doubles[spec.name]
+                    after = doubles[spec.name] = before + step[span]
+                else:
+                    before, after = self.floats[span], floats[span]
+                if spec.is_variance:
+                    np.copyto(after, before, where=after < 0)
+                if spec.dtype == "float64":
+                    floats[span] = after
+        integers = self.integers if integers is None else integers
+        return replace(self, floats=floats, doubles=doubles, integers=integers)
+
+    def non_finite_tensor(self) -> str | None:
+        """The first trained tensor that is not finite, in its master copy or in its own dtype."""
+        for spec, span in self.layout.floats:
+            if spec.size:
+                extremes = np.array([self.floats[span].min(), self.floats[span].max()])
+                with np.errstate(over="ignore", invalid="ignore"):
+                    if not np.isfinite(extremes.astype(spec.dtype)).all():
+                        return spec.name
+        return None
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """What changes from round to round."""
+        doubles = {f"float64/{name}": values for name, values in self.doubles.items()}
+        return {"floats": self.floats, "integers": self.integers, **doubles}
+
+    @classmethod
+    def from_arrays(cls, layout: Layout, arrays: Arrays, frozen: Arrays) -> Self:
+        doubles = {
+            key.removeprefix("float64/"): values
+            for key, values in arrays.items()
+            if key.startswith("float64/")
+        }
+        return cls(layout, arrays["floats"], doubles, arrays["integers"], frozen)
