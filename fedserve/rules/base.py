@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,31 @@ class Validator(Protocol):
 
     def score(self, model: Vector) -> float:
         """The task's metric, higher being better; -inf if the model's outputs are not finite."""
+
+    def contest(
+        self, models: Sequence[Vector], *, racing: bool, seed: int
+    ) -> tuple[int, list[float | None]]:
+        """The best model (the earliest of equals), and each score, or None if it was cut short."""
+
+
+@runtime_checkable
+class Trainer(Validator, Protocol):
+    """A validator that also knows the loss and how clients train."""
+
+    examples: int
+    """How many held-out examples there are."""
+
+    client_examples: int | None
+    """How many a typical client holds, if the task says."""
+
+    def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
+        """The update that a client holding these examples would send."""
+
+    def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
+        """The mean loss over these examples; infinity if it is not finite."""
+
+    def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
+        """The gradient of that loss, zero for buffers; None if it is not finite."""
 
 
 class VectorMemory(Protocol):
@@ -52,6 +77,10 @@ class RoundContext:
     notes: dict[str, Any] = field(default_factory=dict)
     """Small JSON state, changed in place. Kept whenever the rule returns."""
 
+    def random(self) -> np.random.Generator:
+        """Random numbers that depend only on the run's seed and the round."""
+        return np.random.default_rng([self.seed % 2**64, self.number])
+
 
 @dataclass
 class Outcome:
@@ -78,6 +107,12 @@ class Rule(ABC):
 
     name: str
 
+    needs: Literal["validation", "recipe"] | None = None
+    """What the context's validator must be: any `Validator`, or a `Trainer`."""
+
+    reads_every_row = False
+    """Whether its primitives see every value, so that no other check for NaN is needed."""
+
     @property
     def min_updates(self) -> int:
         """The fewest updates for which the rule's guarantee holds."""
@@ -89,3 +124,7 @@ class Rule(ABC):
     def sampling_weights(self, notes: Mapping[str, Any]) -> Mapping[str, float]:
         """Relative chances of being selected, above zero; clients left out have 1."""
         return {}
+
+    def plan(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
+        """The trims and the weighted sum it will ask for, so that several rules share one read."""
+        return [], None

@@ -1,0 +1,93 @@
+"""The ensemble of Abyane et al.: apply whichever member's candidate validates best."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.kernels.base import UpdateMatrix, Vector
+from fedserve.rules.base import Outcome, RoundContext, Rule, VectorMemory
+from fedserve.rules.parameters import flag
+
+DEFAULT_MEMBERS = ("fedavg", "krum", "median", "trimmed-mean")
+
+
+@dataclass
+class _MemberMemory:
+    """Keeps two members of one kind from sharing their state."""
+
+    vectors: VectorMemory
+    label: str
+
+    def get(self, key: str, /) -> NDArray[np.float32] | None:
+        return self.vectors.get(f"{self.label}/{key}")
+
+    def __setitem__(self, key: str, vector: NDArray[np.float32], /) -> None:
+        self.vectors[f"{self.label}/{key}"] = vector
+
+
+class Ensemble(Rule):
+    name = "ensemble"
+    needs = "validation"
+
+    def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
+        self.members = members
+        self.racing = flag("racing", racing)
+
+    @property
+    def min_updates(self) -> int:
+        return max(member.min_updates for member in self.members.values())
+
+    def propose(self, updates: UpdateMatrix, context: RoundContext) -> dict[str, Outcome]:
+        """Every member's outcome; their sorts and their mean share one read of the matrix."""
+        plans = [member.plan(updates.n, context) for member in self.members.values()]
+        updates.prefetch(
+            [trim for trims, _ in plans for trim in trims],
+            next((weights for _, weights in plans if weights is not None), None),
+        )
+        outcomes = {}
+        for label, member in self.members.items():
+            notes = context.notes.get(label, {})
+            own = replace(context, vectors=_MemberMemory(context.vectors, label), notes=notes)
+            outcomes[label] = member.aggregate(updates, own)
+            if notes:
+                context.notes[label] = notes
+        return outcomes
+
+    def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
+        assert context.validator is not None and context.model is not None
+        outcomes = self.propose(updates, context)
+        distinct: dict[str, Vector] = {}
+        same_as: dict[str, str] = {}
+        for label, outcome in outcomes.items():
+            if outcome.update is not None:
+                twins = (name for name, seen in distinct.items() if _equal(seen, outcome.update))
+                same_as[label] = next(twins, label)
+                distinct.setdefault(same_as[label], outcome.update)
+        if not distinct:
+            return replace(next(iter(outcomes.values())), chosen=self.name)
+
+        with np.errstate(over="ignore"):
+            models = [context.model + update for update in distinct.values()]
+        seed = int(context.random().integers(2**31))
+        best, results = context.validator.contest(models, racing=self.racing, seed=seed)
+        if results[best] == -math.inf:
+            return Outcome(None, self.name, alert="no candidate model gave finite outputs")
+        scores = {
+            label: None if score == -math.inf else score
+            for label, score in zip(distinct, results, strict=True)
+        }
+        winner = list(distinct)[best]
+        return replace(
+            outcomes[winner],
+            chosen=winner,
+            validation_score=scores[winner],
+            candidates={label: scores[twin] for label, twin in same_as.items()},
+        )
+
+
+def _equal(first: Vector, second: Vector) -> bool:
+    glance = slice(None, None, max(1, len(first) // 256))
+    return bool((first[glance] == second[glance]).all() and (first == second).all())

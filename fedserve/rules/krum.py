@@ -1,0 +1,48 @@
+"""Krum and Multi-Krum (Blanchard et al., 2017)."""
+
+import numpy as np
+
+from fedserve.kernels.base import Floats, UpdateMatrix
+from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.parameters import whole
+
+
+def krum_scores(squared_distances: Floats, f: int) -> Floats:
+    """Each row's summed squared distance to its n − f − 2 nearest others (at least one)."""
+    neighbours = max(1, len(squared_distances) - f - 2)
+    # The first sorted column is a row's distance to itself.
+    return np.sort(squared_distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1)
+
+
+class MultiKrum(Rule):
+    """The mean of the m updates with the lowest scores; by default m = n − f."""
+
+    name = "multi-krum"
+    reads_every_row = True
+
+    def __init__(self, *, f: int, strict: bool = True, m: int | None = None) -> None:
+        self.f = f
+        self.strict = strict
+        self.m = None if m is None else whole("m", m, least=1)
+
+    @property
+    def min_updates(self) -> int:
+        return max(2 * self.f + 3, (self.m or 0) + self.f) if self.strict else 1
+
+    def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
+        scores = krum_scores(updates.squared_distances, self.f)
+        count = max(1, min(self.m or updates.n, updates.n - self.f))
+        best = np.argsort(scores, kind="stable")[:count]
+        weights = np.zeros(updates.n)
+        weights[best] = 1 / count
+        update = updates.rows[best[0]].copy() if count == 1 else updates.weighted_sum(weights)
+        return Outcome(update, self.name, weights=weights, scores=scores)
+
+
+class Krum(MultiKrum):
+    """The update with the lowest score, unchanged."""
+
+    name = "krum"
+
+    def __init__(self, *, f: int, strict: bool = True) -> None:
+        super().__init__(f=f, strict=strict, m=1)

@@ -1,0 +1,134 @@
+"""Builds a rule from its name and parameters."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from fedserve import plugins
+from fedserve.errors import ConfigError, unknown_choice
+from fedserve.rules.base import Rule, Trainer, Validator
+from fedserve.rules.ensemble import DEFAULT_MEMBERS, Ensemble
+from fedserve.rules.nnm import NearestNeighbourMixing
+from fedserve.rules.parameters import flag, whole
+
+log = logging.getLogger("fedserve")
+
+BUILT_IN = {
+    "fedavg": "fedserve.rules.fedavg:FedAvg",
+    "median": "fedserve.rules.median:Median",
+    "trimmed-mean": "fedserve.rules.trimmed_mean:TrimmedMean",
+    "krum": "fedserve.rules.krum:Krum",
+    "multi-krum": "fedserve.rules.krum:MultiKrum",
+    "foolsgold": "fedserve.rules.foolsgold:FoolsGold",
+    "ensemble": "fedserve.rules.ensemble:Ensemble",
+    "guard": "fedserve.rules.guard.rule:Guard",
+    "bulyan": "fedserve.rules.bulyan:Bulyan",
+    "geometric-median": "fedserve.rules.geometric_median:GeometricMedian",
+    "centered-clipping": "fedserve.rules.clipping:CenteredClipping",
+    "clipped-mean": "fedserve.rules.clipping:ClippedMean",
+    "fltrust": "fedserve.rules.fltrust:FLTrust",
+}
+
+
+def default_rule(validator: Validator | None) -> str:
+    """The strongest rule that the task's validation data and recipe allow."""
+    if validator is None:
+        return "median"
+    return "guard" if isinstance(validator, Trainer) else "ensemble"
+
+
+def make_rule(
+    name: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    clients_per_round: int,
+    strict: bool = True,
+    validator: Validator | None = None,
+) -> Rule:
+    """Every rule accepts `f` and `nnm`; `f` and `strict` reach the constructors that name them."""
+    if not isinstance(name, str):
+        raise unknown_choice("rule", name, BUILT_IN)
+    factory = plugins.load("rule", name, BUILT_IN)
+    if not callable(factory):
+        raise ConfigError(f"rule {name!r} must be a subclass of fedserve.rules.base.Rule")
+    given = dict(params or {})
+    f = given.pop("f", None)
+    f = clients_per_round // 5 if f is None else whole("f", f)
+    mixing = flag("nnm", given.pop("nnm", False))
+    if factory is Ensemble:
+        members = given.get("members", DEFAULT_MEMBERS)
+        given["members"] = _members(members, f, clients_per_round, strict, validator)
+    rule = _construct(name, factory, given, {"f": f, "strict": flag("strict", strict)})
+    _check_needs(rule, validator)
+    return NearestNeighbourMixing(rule, f=f, strict=strict) if mixing else rule
+
+
+@cache
+def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(factory).parameters
+
+
+def _construct(
+    name: str, factory: Callable[..., Any], given: dict[str, Any], shared: dict[str, Any]
+) -> Rule:
+    declared = _parameters(factory)
+    named = {key for key, p in declared.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    if not any(p.kind is p.VAR_KEYWORD for p in declared.values()):
+        for key in given:
+            if key not in named - {"strict"}:
+                raise unknown_choice(f"{name} parameter", key, named - {"strict"} | {"f", "nnm"})
+    arguments = {**given, **{key: value for key, value in shared.items() if key in named}}
+    for key in sorted(named - arguments.keys()):
+        if declared[key].default is inspect.Parameter.empty:
+            raise ConfigError(f"rule {name!r} needs the parameter {key!r}")
+    rule = factory(**arguments)
+    if not isinstance(rule, Rule):
+        raise ConfigError(f"rule {name!r} must be a subclass of fedserve.rules.base.Rule")
+    if not hasattr(rule, "name"):
+        rule.name = name
+    return rule
+
+
+def _check_needs(rule: Rule, validator: Validator | None) -> None:
+    if rule.needs == "recipe" and not isinstance(validator, Trainer):
+        raise ConfigError(
+            f"rule {rule.name!r} needs validation data and the clients' training recipe: "
+            "serve a task that sets `validation` and `train`"
+        )
+    if rule.needs == "validation" and validator is None:
+        raise ConfigError(
+            f"rule {rule.name!r} needs validation data: "
+            "serve a task that sets `validation` or `evaluate`"
+        )
+
+
+def _members(
+    specs: Any, f: int, clients_per_round: int, strict: bool, validator: Validator | None
+) -> dict[str, Rule]:
+    """Label -> rule. A member is a name, or a table of `rule` and that rule's parameters."""
+    if not isinstance(specs, list | tuple) or not specs:
+        raise ConfigError(f"members must be a list of one or more rules, not {specs!r}")
+    members: dict[str, Rule] = {}
+    for position, spec in enumerate(specs, start=1):
+        params = dict(spec) if isinstance(spec, Mapping) else {"rule": spec}
+        if "rule" not in params:
+            raise ConfigError(f'ensemble member {position} needs a name, as in rule = "krum"')
+        member = make_rule(
+            params.pop("rule"),
+            {"f": f, **params},
+            clients_per_round=clients_per_round,
+            strict=strict,
+            validator=validator,
+        )
+        if member.min_updates <= clients_per_round:
+            members[f"{member.name}#{position}" if member.name in members else member.name] = member
+        elif validator is not None:  # without one, the ensemble itself is about to be refused
+            log.warning(
+                "the ensemble leaves out %s: it needs %d updates a round and the run has %d",
+                *(member.name, member.min_updates, clients_per_round),
+            )
+    if not members:
+        raise ConfigError(f"no ensemble member can run on {clients_per_round} updates a round")
+    return members
