@@ -1,0 +1,49 @@
+// The primitives over an update matrix: cut into tasks, threaded and checked.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "rows.h"
+
+namespace fedserve {
+
+struct NonFiniteRow {
+  size_t row;
+};
+
+// Tasks and the order of every sum depend only on n and d, never on the thread count.
+// A primitive throws NonFiniteRow for the first row it reads that holds NaN or infinity.
+// A float output needs room for d rounded up to a whole line.
+struct Matrix {
+  std::vector<Row> rows;
+  size_t d;
+  const Kernels* kernels;
+  size_t threads;
+
+  std::uint32_t read() const;
+  std::optional<size_t> first_non_finite(size_t row) const;
+  void weighted_sum(const double* weights, float* out) const;
+  // Each row's product with `other`, or without one its squared norm.
+  void row_products(std::optional<Row> other, Product product, double* out) const;
+  // `out` is n × n.
+  void pair_products(Product product, double* out) const;
+  // As in OrderJob.
+  void order_statistics(const std::vector<RankRange>& ranges, size_t keep, const double* weights,
+                        const std::vector<float*>& out) const;
+
+  void require_finite(size_t row) const;
+  // Fewer than `threads` when starting one would cost more than it saves.
+  size_t threads_for(size_t values) const;
+};
+
+// Columns cut into at most `most` runs of whole tiles, each at least `least` wide.
+struct Chunks {
+  Chunks(size_t d, size_t least, size_t most);
+  size_t begin(size_t chunk) const { return chunk * width; }
+  size_t end(size_t chunk) const { return chunk + 1 < count ? (chunk + 1) * width : d; }
+
+  size_t d, width, count;
+};
+
+}  // namespace fedserve

@@ -1,0 +1,64 @@
+// Where rows live, and how kernels get to see them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "simd/kernels.h"
+
+namespace fedserve {
+
+constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+constexpr size_t round_up(size_t a, size_t unit) { return ceil_div(a, unit) * unit; }
+
+// A row that has spilled to disk is read from its file, so that it never becomes resident.
+struct Row {
+  const float* data;
+  int file = -1;
+  std::int64_t file_offset = 0;
+};
+
+// Uninitialised floats that start on a cache line.
+class Scratch {
+ public:
+  explicit Scratch(size_t floats) : lines_(new Line[ceil_div(floats, kLine) + 1]) {}
+  float* data() const { return reinterpret_cast<float*>(lines_.get()); }
+
+ private:
+  struct alignas(kLine * sizeof(float)) Line {
+    float values[kLine];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
+
+// One thread's view of some rows as windows. Rows in memory are used in place. Spilled rows are
+// staged in a bounded buffer, and so is a last partial line, padded with zeros.
+class WindowReader {
+ public:
+  WindowReader(std::vector<Row> rows, size_t threads);
+
+  // Calls visit(window, its first column) over [begin, end). Windows break only at whole tiles
+  // from `begin` and before a partial line, so sums do not depend on where the rows live.
+  template <class Visit>
+  void for_each(size_t begin, size_t end, Visit visit) {
+    const size_t whole = end - (end - begin) % kLine;
+    while (begin < whole) {
+      const size_t columns = whole - begin < width_ ? whole - begin : width_;
+      visit(open(begin, columns), begin);
+      begin += columns;
+    }
+    if (whole < end) visit(open_padded(whole, end - whole), whole);
+  }
+
+ private:
+  Window open(size_t begin, size_t columns);
+  Window open_padded(size_t begin, size_t columns);
+
+  std::vector<Row> rows_;
+  std::vector<const float*> pointers_;
+  size_t spilled_, width_;
+  Scratch staging_;
+};
+
+}  // namespace fedserve

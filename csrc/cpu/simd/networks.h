@@ -1,0 +1,79 @@
+// Comparator networks, generated at compile time and unrolled over registers. Each lane is sorted
+// on its own. A network for fewer than 2^k values is the full one without the comparators that
+// touch the missing values, which behave as +infinity.
+#pragma once
+
+#include "vector.h"
+
+namespace fedserve {
+namespace {
+
+struct Network {
+  size_t size = 0;
+  unsigned char low[192] = {}, high[192] = {};  // sorting kSortBlock values takes 191
+
+  constexpr void add(size_t a, size_t b, size_t count) {
+    if (b < count) low[size] = a, high[size++] = b;
+  }
+
+  // Batcher's odd-even merge of the two sorted halves of [first, first + span).
+  constexpr void merge(size_t first, size_t span, size_t count, size_t stride = 1) {
+    if (2 * stride >= span) return add(first, first + stride, count);
+    merge(first, span, count, 2 * stride);
+    merge(first + stride, span, count, 2 * stride);
+    for (size_t i = first + stride; i + stride < first + span; i += 2 * stride)
+      add(i, i + stride, count);
+  }
+
+  constexpr void sort(size_t first, size_t span, size_t count) {
+    if (first + 1 >= count || span == 1) return;
+    sort(first, span / 2, count);
+    sort(first + span / 2, span / 2, count);
+    if (first + span / 2 < count) merge(first, span, count);
+  }
+
+  // The half-cleaners that sort a bitonic sequence.
+  constexpr void clean(size_t span, size_t count) {
+    for (size_t gap = span / 2; gap; gap /= 2)
+      for (size_t i = 0; i < span; ++i)
+        if (!(i & gap)) add(i, i + gap, count);
+  }
+};
+
+enum class Task { kSort, kMerge, kClean };
+
+constexpr Network make_network(Task task, size_t count) {
+  Network network;
+  if (task == Task::kSort) network.sort(0, kSortBlock, count);
+  if (task == Task::kMerge) network.merge(0, kMergeRadix, count);
+  if (task == Task::kClean) network.clean(kMergeRadix, count);
+  return network;
+}
+
+template <Task What, size_t Count>
+constexpr Network kNetwork = make_network(What, Count);
+
+// Maps floats to integers of the same order, and back. Integer comparisons are faster, order −0
+// before +0, and carry NaN to the ends instead of losing it.
+INLINE Ints flip_negative(Ints bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
+
+INLINE void exchange(Ints& a, Ints& b) {
+  const Ints low = a < b ? a : b;
+#if defined(__AVX512F__)
+  // a ^ b ^ low in one instruction, which Intel can run on a port that has no integer maximum.
+  b = (Ints)_mm512_ternarylogic_epi32((__m512i)b, (__m512i)a, (__m512i)low, 0x96);
+#else
+  b = a > b ? a : b;
+#endif
+  a = low;
+}
+
+template <Task What, size_t Count>
+INLINE void apply_network(Ints (&keys)[Count]) {
+  constexpr const Network& network = kNetwork<What, Count>;
+  _Pragma("GCC unroll 192") for (size_t i = 0; i != network.size; ++i)
+    exchange(keys[network.low[i]], keys[network.high[i]]);
+}
+
+}  // namespace
+}  // namespace fedserve

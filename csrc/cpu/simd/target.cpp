@@ -1,0 +1,16 @@
+// Compiled once per SIMD target, with that target's flags and FEDSERVE_TARGET set to its name.
+#include "linear.h"
+#include "order.h"
+#include "pairs.h"
+
+#define QUOTE(word) #word
+#define NAME(target) QUOTE(target)
+
+namespace fedserve::FEDSERVE_TARGET {
+
+extern const Kernels kernels = {
+    NAME(FEDSERVE_TARGET), read, all_finite, weighted_sum, row_products, pair_products,
+    order_statistics,
+};
+
+}

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "simd/kernels.h"
+
+namespace fedserve {
+
+// The steps that take n values, sorted in blocks of kSortBlock, to where the wanted ranks are right.
+std::vector<SortStep> plan_sort(size_t n, const std::vector<RankRange>& wanted);
+
+}  // namespace fedserve

@@ -1,0 +1,152 @@
+// fedserve.kernels._native: NumPy arrays in and out of the CPU primitives, with the GIL released.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <system_error>
+#include <tuple>
+
+#include "cpu/matrix.h"
+#include "cpu/targets.h"
+
+namespace py = pybind11;
+using namespace fedserve;
+using namespace py::literals;
+
+namespace {
+
+using Vector = py::array_t<float, py::array::c_style>;
+using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
+using MappedFile = std::tuple<std::uintptr_t, size_t, int>;  // address, bytes, descriptor
+
+const Kernels* find_target(const std::string& name) {
+  for (const Kernels* target : available_targets())
+    if (name == target->name) return target;
+  throw py::value_error("this CPU cannot run the target " + name);
+}
+
+template <class Work>
+auto unlocked(Work work) {
+  py::gil_scoped_release release;
+  return work();
+}
+
+class BoundMatrix {
+ public:
+  BoundMatrix(const py::iterable& rows, const std::string& target, size_t threads,
+              std::vector<MappedFile> files)
+      : owners_(rows), files_(std::move(files)) {
+    if (owners_.empty() || !threads) throw py::value_error("a matrix needs a row and a thread");
+    matrix_ = {{}, py::len(owners_[0]), find_target(target), threads};
+    for (py::handle row : owners_) matrix_.rows.push_back(locate(row));
+  }
+
+  std::uint32_t read() const {
+    return unlocked([&] { return matrix_.read(); });
+  }
+
+  std::optional<size_t> first_non_finite() const {
+    return unlocked([&] { return matrix_.first_non_finite(0); });
+  }
+
+  Vector weighted_sum(const Doubles& weights) const {
+    const double* each = one_per_row(weights);
+    Vector out = new_vector();
+    float* to = out.mutable_data();
+    unlocked([&] { matrix_.weighted_sum(each, to); });
+    return out;
+  }
+
+  Doubles row_products(const py::object& other, bool difference) const {
+    const auto row = other.is_none() ? std::nullopt : std::optional(locate(other));
+    Doubles out(matrix_.rows.size());
+    double* to = out.mutable_data();
+    unlocked([&] { matrix_.row_products(row, product(difference), to); });
+    return out;
+  }
+
+  Doubles pair_products(bool difference) const {
+    Doubles out({matrix_.rows.size(), matrix_.rows.size()});
+    double* to = out.mutable_data();
+    unlocked([&] { matrix_.pair_products(product(difference), to); });
+    return out;
+  }
+
+  std::vector<Vector> order_statistics(const std::vector<std::pair<size_t, size_t>>& ranks,
+                                       size_t keep, const std::optional<Doubles>& weights) const {
+    const double* each = weights ? one_per_row(*weights) : nullptr;
+    std::vector<RankRange> ranges;
+    for (auto [start, stop] : ranks) ranges.push_back({start, stop});
+    std::vector<Vector> out;
+    std::vector<float*> to;
+    while (out.size() < ranges.size() + (keep > 0) + weights.has_value())
+      to.push_back(out.emplace_back(new_vector()).mutable_data());
+    unlocked([&] { matrix_.order_statistics(ranges, keep, each, to); });
+    return out;
+  }
+
+ private:
+  static Product product(bool difference) { return difference ? Product::kDifference : Product::kDot; }
+
+  Row locate(py::handle object) const {
+    if (!Vector::check_(object)) throw py::value_error("a row must be a contiguous float32 array");
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    if (array.ndim() != 1 || size_t(array.size()) != matrix_.d)
+      throw py::value_error("every row must be a vector of " + std::to_string(matrix_.d) + " values");
+    const auto address = reinterpret_cast<std::uintptr_t>(array.data());
+    Row row{static_cast<const float*>(array.data())};
+    for (auto [start, bytes, file] : files_)
+      if (address - start < bytes) row.file = file, row.file_offset = address - start;
+    return row;
+  }
+
+  const double* one_per_row(const Doubles& weights) const {
+    if (weights.ndim() != 1 || size_t(weights.size()) != matrix_.rows.size())
+      throw py::value_error("there must be one weight for each row");
+    return weights.data();
+  }
+
+  // Starts on a cache line and has room to end on one, so kernels store only whole lines.
+  Vector new_vector() const {
+    Vector room(matrix_.d + 2 * kLine);
+    const auto address = reinterpret_cast<std::uintptr_t>(room.data());
+    const size_t skip = -address % (kLine * sizeof(float)) / sizeof(float);
+    return Vector(matrix_.d, room.data() + skip, room);
+  }
+
+  py::tuple owners_;
+  std::vector<MappedFile> files_;
+  Matrix matrix_;
+};
+
+void translate(std::exception_ptr failure) {
+  auto error = [](const char* name) { return py::module_::import("fedserve.errors").attr(name); };
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const NonFiniteRow& bad) {
+    py::set_error(py::object(error("NonFiniteRow")), py::int_(bad.row));
+  } catch (const std::system_error& fault) {
+    py::set_error(py::object(error("DeviceError")), fault.what());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator(translate);
+  module.def("targets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* target : available_targets()) names.push_back(target->name);
+    return names;
+  });
+  py::class_<BoundMatrix>(module, "Matrix")
+      .def(py::init<const py::iterable&, const std::string&, size_t, std::vector<MappedFile>>(),
+           "rows"_a, "target"_a, "threads"_a, "files"_a)
+      .def("read", &BoundMatrix::read)
+      .def("first_non_finite", &BoundMatrix::first_non_finite)
+      .def("weighted_sum", &BoundMatrix::weighted_sum, "weights"_a)
+      .def("row_products", &BoundMatrix::row_products, "other"_a, "difference"_a)
+      .def("pair_products", &BoundMatrix::pair_products, "difference"_a)
+      .def("order_statistics", &BoundMatrix::order_statistics, "ranges"_a, "keep"_a, "weights"_a);
+}

@@ -1,0 +1,37 @@
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Vector: TypeAlias = NDArray[np.float32]
+_Floats: TypeAlias = NDArray[np.float64]
+
+def targets() -> list[str]:
+    """The SIMD targets that this CPU can run, fastest first."""
+
+class Matrix:
+    def __init__(
+        self,
+        rows: Iterable[_Vector],
+        target: str,
+        threads: int,
+        files: Sequence[tuple[int, int, int]],
+    ) -> None:
+        """Rows inside one of the mapped `files` (address, bytes, descriptor) are read from it."""
+
+    def read(self) -> int:
+        """The bitwise OR of every value."""
+
+    def first_non_finite(self) -> int | None:
+        """The first such column of the first row."""
+
+    def weighted_sum(self, weights: _Floats) -> _Vector: ...
+    def row_products(self, other: _Vector | None, difference: bool) -> _Floats:
+        """Each row's Σ a·b or Σ (a − b)² with `other`; without one, its squared norm."""
+
+    def pair_products(self, difference: bool) -> _Floats: ...
+    def order_statistics(
+        self, ranges: Sequence[tuple[int, int]], keep: int, weights: _Floats | None
+    ) -> list[_Vector]:
+        """Each range's mean; the mean around the median, if `keep`; the weighted sum, if asked."""

@@ -1,0 +1,126 @@
+"""The CPU back end: SIMD kernels over NumPy arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.errors import ConfigError, DeviceError, unknown_choice
+from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector
+from fedserve.kernels.cpu_store import CpuRowStore, SpillFile
+
+try:
+    import fedserve.kernels._native as _native
+except ImportError as error:
+    raise DeviceError(
+        f"fedserve's compiled kernels are missing ({error}): this install can only run clients. "
+        "To aggregate, reinstall fedserve with a C++ compiler and without -Cwheel.cmake=false"
+    ) from error
+
+
+def available_targets() -> list[str]:
+    """The SIMD targets that this CPU can run, fastest first."""
+    return _native.targets()
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class CpuMatrix(UpdateMatrix):
+    def __init__(self, backend: CpuBackend, rows: Sequence[Vector]) -> None:
+        self._kernels = backend.bind(rows)
+        super().__init__(backend, rows)
+
+    def read(self) -> int:
+        """Reads every value once and returns their bitwise OR: the floor under any primitive."""
+        return self._kernels.read()
+
+    def matvec(self, vector: Vector) -> Floats:
+        return self._kernels.row_products(vector, difference=False)
+
+    def squared_distances_to(self, vector: Vector) -> Floats:
+        return self._kernels.row_products(vector, difference=True)
+
+    def mean_around_median(self, keep: int) -> Vector:
+        if keep < 1:
+            raise ValueError("at least one value must be kept")
+        return self._kernels.order_statistics([], keep, None)[0]
+
+    def _squared_distances(self) -> Floats:
+        return self._kernels.pair_products(difference=True)
+
+    def _gram(self) -> Floats:
+        return self._kernels.pair_products(difference=False)
+
+    def _squared_norms(self) -> Floats:
+        return self._kernels.row_products(None, difference=False)
+
+    def _weighted_sum(self, weights: Floats) -> Vector:
+        return self._kernels.weighted_sum(weights)
+
+    def _sorted_means(
+        self, ranges: Sequence[tuple[int, int]], weights: Floats | None
+    ) -> tuple[list[Vector], Vector | None]:
+        results = self._kernels.order_statistics(ranges, 0, weights)
+        return results[: len(ranges)], None if weights is None else results[-1]
+
+
+class CpuBackend(Backend):
+    """By default, every core the process may use and the fastest target the CPU can run."""
+
+    name = "cpu"
+    xp = np
+
+    def __init__(self, threads: int | None = None, target: str | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ConfigError(f"threads must be at least 1, not {threads}")
+        targets = available_targets()
+        if target is not None and target not in targets:
+            raise unknown_choice("SIMD target for this CPU", target, targets)
+        self.threads = threads or available_cores()
+        self.target = target or targets[0]
+        self._spill_files: WeakSet[SpillFile] = WeakSet()
+
+    def describe(self) -> str:
+        return f"cpu: {self.target} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def bind(self, rows: Sequence[Vector]) -> _native.Matrix:
+        files = [spill.location for spill in self._spill_files] if self._spill_files else []
+        return _native.Matrix(rows, self.target, self.threads, files)
+
+    def matrix(self, rows: Sequence[Vector] | Any) -> CpuMatrix:
+        return CpuMatrix(self, list(rows))
+
+    def row_store(
+        self, rows: int, columns: int, *, memory_budget: int | None, spill_dir: Path
+    ) -> CpuRowStore:
+        store = CpuRowStore(rows, columns, memory_budget, spill_dir)
+        if store.spill is not None:
+            self._spill_files.add(store.spill)
+        return store
+
+    def first_non_finite(self, vector: Vector) -> int | None:
+        return self.bind([vector]).first_non_finite()
+
+    def from_host(self, array: NDArray[np.float32]) -> Vector:
+        return array
+
+    def to_host(self, vector: Vector) -> NDArray[np.float32]:
+        return vector
+
+    def to_torch(self, vector: Vector) -> Any:
+        import torch
+
+        return torch.from_numpy(vector)
+
+    def from_torch(self, tensor: Any) -> Vector:
+        return tensor.detach().numpy()
