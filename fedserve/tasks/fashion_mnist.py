@@ -26,7 +26,14 @@ class FashionCnn(nn.Module):
         # ReLU commutes with max pooling, and has a quarter of the work after it.
         x = functional.max_pool2d(self.conv1(x), 2).relu_()
         x = functional.max_pool2d(self.conv2(x), 2).relu_()
-        return self.dense(functional.dropout(x.permute(0, 2, 3, 1).flatten(1), 0.5, self.training))
+        x = x.permute(0, 2, 3, 1).flatten(1)
+        return self.dense(_drop_half(x) if self.training else x)
+
+
+def _drop_half(x: torch.Tensor) -> torch.Tensor:
+    """Dropout 0.5 with eight values to a random draw: nn.Dropout takes a tenth of a step."""
+    draws = torch.empty(x.numel() // 8, dtype=torch.int64, device=x.device).random_()
+    return x * (draws.view(torch.uint8).view(x.shape) & 2)
 
 
 def make_task(

@@ -1,18 +1,15 @@
 """Builds a task from its name."""
 
 import inspect
-import random
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fedserve import plugins
 from fedserve.errors import ConfigError, unknown_choice
+from fedserve.tasks.seeding import seeded
 from fedserve.tasks.task import Task
 
 BUILT_IN = {
@@ -25,8 +22,6 @@ BUILT_IN = {
     "image-sites": "fedserve.tasks.image_sites:make_task",
 }
 
-_global_generators = threading.RLock()
-
 
 def load_task(name: str, params: Mapping[str, Any] | None = None, seed: int = 0) -> Task:
     """Calls the task's factory with `params`, and with `seed` if it takes one."""
@@ -35,7 +30,7 @@ def load_task(name: str, params: Mapping[str, Any] | None = None, seed: int = 0)
         raise ConfigError(f"task {name!r} must be a function that returns a fedserve.Task")
     arguments = _arguments(name, factory, params or {}, seed)
     had_torch = "torch" in sys.modules
-    with _seeded(seed):
+    with seeded(seed):
         task = factory(**arguments)
     if not had_torch and "torch" in sys.modules:  # the factory imported it, too late to be seeded
         return load_task(name, params, seed)
@@ -75,17 +70,3 @@ def _converted(name: str, parameter: inspect.Parameter, value: Any) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]["msg"].lower()
         raise ConfigError(f"{name} parameter {parameter.name} = {value!r}: {problem}") from None
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators that models draw their weights from, and restores them after."""
-    with _global_generators, ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        if torch := sys.modules.get("torch"):  # a NumPy task never pays for importing it
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield
