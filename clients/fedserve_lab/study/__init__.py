@@ -1,0 +1,1 @@
+"""Grids of simulations: planning, running, scoring and reporting."""
