@@ -12,7 +12,7 @@ from fedserve_lab.settings import Settings
 RESULT_FILE = "result.json"
 
 
-class RoundResult(BaseModel):
+class RoundResult(BaseModel, ser_json_inf_nan="strings"):
     record: RoundRecord
     """The server's audit record: the chosen rule, each client's weight or exclusion, timings."""
     attackers: list[str]
@@ -22,7 +22,7 @@ class RoundResult(BaseModel):
     backdoor_accuracy: float | None = None
 
 
-class SimulationResult(BaseModel):
+class SimulationResult(BaseModel, ser_json_inf_nan="strings"):
     version: Literal[1] = 1
     settings: Settings
     """As run, with the task's defaults filled in."""

@@ -3,18 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from fedserve.settings import Settings as StrictSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Knowledge = Literal["full", "partial"]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Failure(_Strict):
+class Failure(StrictSettings):
     """An attack or a data fault, and the share of all clients that it affects."""
 
     attack: str = "none"
@@ -22,6 +20,7 @@ class Failure(_Strict):
     attack_fraction: Share = 0.3
     attack_strength: Annotated[float, Field(ge=0)] | None = None
     """The attack's one main parameter. None: its default."""
+    attack_params: dict[str, Any] = Field(default_factory=dict)
     attack_start: Count = 1
     """Attackers are honest before this round."""
     knowledge: Knowledge = "full"
@@ -34,14 +33,14 @@ class Settings(Failure):
     """None stands for the task's own default."""
 
     task: str = "fashion-mnist"
-    task_params: dict[str, Any] = {}
+    task_params: dict[str, Any] = Field(default_factory=dict)
     data_dir: Path | None = None
     """Shorthand for the task parameter of this name, as is `validation_size`."""
     validation_size: Count | None = None
 
     rule: str = "guard"
     """Any server rule, or `oracle`, `fedprox` or `validation-only`."""
-    rule_params: dict[str, Any] = {}
+    rule_params: dict[str, Any] = Field(default_factory=dict)
     f: Annotated[int, Field(ge=0)] | None = None
     """For rules that take it. None: ⌊affected clients × sampling fraction⌋."""
     strict: bool = False
@@ -86,3 +85,7 @@ class Settings(Failure):
         if self.min_delay > self.max_delay:
             raise ValueError(f"min_delay {self.min_delay} is above max_delay {self.max_delay}")
         return self
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for failure in (self, *self.also) if failure.attack != "none"]

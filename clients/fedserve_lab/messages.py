@@ -1,0 +1,35 @@
+"""What passes between a simulation and its client processes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.tasks.dataset import Examples
+
+
+@dataclass(frozen=True)
+class Work:
+    client_id: str
+    shard: Examples | None
+    """None: fetch the model but do not train it."""
+    seed: int
+    config: dict[str, Any]
+    """Where this client departs from the round's training settings."""
+    submit_as: int | None
+    """The example count to submit with at once. None: hold the update until told."""
+    report_update: bool
+
+
+@dataclass(frozen=True)
+class Trained:
+    update: NDArray[np.float32] | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    score: float
+    backdoor_accuracy: float | None
+    seconds: float

@@ -1,0 +1,154 @@
+"""Runs the real server against a pool of client processes."""
+
+import os
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import cloudpickle
+
+from fedserve.errors import ConfigError
+from fedserve.server.embedded import Server
+from fedserve_lab.conductor import Conductor
+from fedserve_lab.pool import Job, Pool
+from fedserve_lab.result import RoundResult, SimulationResult, tail_length
+from fedserve_lab.scenario import CONTROLS, Scenario, check, load_simulation_task
+from fedserve_lab.settings import Settings
+
+Progress = Callable[[RoundResult, int], None]
+"""Called with each round, in order, once it is evaluated; and with the number of rounds."""
+
+MAX_WORKERS = 256
+
+
+def simulate(
+    settings: Settings,
+    out: Path | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> SimulationResult:
+    """Timings apart, the result depends on `settings` alone. Also saved as `out`/result.json."""
+    started = time.perf_counter()
+    check(settings)
+    if out is not None:
+        _prepare(out)
+    # The workers start first, and import torch while this process loads the data.
+    with Pool("fedserve_lab.worker", _worker_count(workers, settings)) as pool, _one_thread():
+        scenario = Scenario(settings, load_simulation_task(settings))
+        with _server(scenario) as server:
+            _start_workers(pool, scenario, server.address)
+            seconds = {"setup": time.perf_counter() - started, "evaluation": 0.0}
+            conductor, rounds = Conductor(scenario, pool), []
+            for result, evaluation in _rounds(scenario, server, conductor, pool):
+                if evaluation:
+                    found = evaluation.result()
+                    result.accuracy, result.backdoor_accuracy = found.score, found.backdoor_accuracy
+                    seconds["evaluation"] += found.seconds
+                rounds.append(result)
+                if progress:
+                    progress(result, scenario.rounds)
+    seconds |= {"training": conductor.training_seconds, "total": time.perf_counter() - started}
+    summary = _summary(scenario, rounds, seconds)
+    if out is not None:
+        summary.save(out)
+    return summary
+
+
+def _prepare(out: Path) -> None:
+    """Finds out now, not after the run, that the result cannot be saved."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ConfigError(f"cannot write to the folder {out}: {error.strerror}") from error
+
+
+def _worker_count(asked: int | None, settings: Settings) -> int:
+    if asked is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return min(cores, (settings.clients_per_round or 10) + 1)  # one more, to evaluate
+    if not 1 <= asked <= MAX_WORKERS:
+        raise ConfigError(f"workers must be from 1 to {MAX_WORKERS}, not {asked}")
+    return asked
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The server's validation rounds differently with each thread count."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _server(scenario: Scenario) -> Server:
+    settings = scenario.settings
+    alone = settings.rule == "validation-only"
+    run = {
+        "rule": "fedavg" if settings.rule in CONTROLS else settings.rule,
+        "rule_params": settings.rule_params | {"f": settings.f},
+        "strict": settings.strict,
+        "weighting": settings.weighting,
+        "clients_per_round": 1 if alone else settings.clients_per_round,
+        "min_clients": 1 if alone else settings.min_clients,
+        "max_staleness": settings.max_delay if settings.stragglers else 0,
+        "config": scenario.training,
+        "seed": settings.seed,
+        "report_score": False,
+        "device": "cpu",
+        "keep_checkpoints": 2,
+    }
+    roster = scenario.sizes if settings.enrol_sizes else dict.fromkeys(scenario.sizes)
+    return Server(run, task=scenario.task, roster=roster, stepped=True, threads=1)
+
+
+def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
+    task = scenario.task
+    parts = task.model, task.train, task.metric, scenario.data.test, scenario.backdoor_test
+    arguments = address, sys.path, cloudpickle.dumps(parts)
+    for job in [pool.submit("start", *arguments, worker=index) for index in range(pool.size)]:
+        job.result()
+
+
+def _rounds(
+    scenario: Scenario, server: Server, conductor: Conductor, pool: Pool
+) -> Iterator[tuple[RoundResult, Job | None]]:
+    """Each round with its evaluation, which one worker runs while the others go on training."""
+    last, every = scenario.rounds, scenario.settings.evaluate_every
+    unreported: deque[tuple[RoundResult, Job | None]] = deque()
+    for _ in range(last):
+        opened = server.open_round()
+        attackers = conductor.play(opened.number, opened.selected)
+        result = RoundResult(record=server.close_round(), attackers=attackers)
+        wanted = opened.number > last - tail_length(last) or (every and opened.number % every == 0)
+        unreported.append((result, pool.submit("evaluate", server.weights()) if wanted else None))
+        while unreported and ((job := unreported[0][1]) is None or job.future.done()):
+            yield unreported.popleft()
+    yield from unreported
+
+
+def _summary(
+    scenario: Scenario, rounds: list[RoundResult], seconds: dict[str, float]
+) -> SimulationResult:
+    tail = rounds[-tail_length(len(rounds)) :]
+    scores = [result.accuracy for result in tail if result.accuracy is not None]
+    backdoor = [result.backdoor_accuracy for result in tail if result.backdoor_accuracy is not None]
+    return SimulationResult(
+        settings=scenario.settings,
+        final_accuracy=median(scores),
+        backdoor_accuracy=median(backdoor) if backdoor else None,
+        classes=scenario.data.classes,
+        client_sizes=scenario.sizes,
+        affected=sorted(scenario.affected),
+        seconds=seconds,
+        rounds=rounds,
+    )
