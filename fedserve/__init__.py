@@ -3,19 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedserve.errors import ConfigError, FedserveError, UpdateRefused
+from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, UpdateRefused
 
 if TYPE_CHECKING:
     from fedserve.client.client import Client
-    from fedserve.rules.aggregate import aggregate
+    from fedserve.rules.aggregate import aggregate, explain
     from fedserve.server.embedded import Server
+    from fedserve.tasks.dataset import Examples, SimulationTask, TaskData
     from fedserve.tasks.task import Task
 
-__all__ = ["Client", "ConfigError", "FedserveError", "Server", "Task", "UpdateRefused", "aggregate"]
+__all__ = [
+    "Client",
+    "ConfigError",
+    "ConnectionFailed",
+    "Examples",
+    "FedserveError",
+    "Server",
+    "SimulationTask",
+    "Task",
+    "TaskData",
+    "UpdateRefused",
+    "aggregate",
+    "explain",
+]
 
 # Loaded on first use, so that a client never imports the server or the native kernels.
 _HOMES = {
     "Client": "fedserve.client.client",
+    "Examples": "fedserve.tasks.dataset",
+    "SimulationTask": "fedserve.tasks.dataset",
+    "TaskData": "fedserve.tasks.dataset",
+    "explain": "fedserve.rules.aggregate",
     "Server": "fedserve.server.embedded",
     "Task": "fedserve.tasks.task",
     "aggregate": "fedserve.rules.aggregate",

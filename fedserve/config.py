@@ -18,13 +18,7 @@ from pydantic import (
 from fedserve.errors import ConfigError
 from fedserve.names import check_name
 from fedserve.settings import Settings, read_toml
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ConfigError(f"{address!r} is not an address of the form HOST:PORT")
-    return host, int(port)
+from fedserve.wire.addresses import split_address
 
 
 def _address(address: str) -> str:

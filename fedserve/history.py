@@ -1,5 +1,6 @@
 """The audit record of one round: who was selected, refused and weighted how."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -40,6 +41,9 @@ class RoundRecord:
     clients: list[ClientRecord] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     """By phase: collect (open to close), download, ingest, rule, validation, commit."""
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars, allow_nan=False)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:

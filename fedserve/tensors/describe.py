@@ -81,7 +81,7 @@ def _tied_groups(tensors: dict[str, Any], tied: Sequence[Sequence[str]]) -> list
             raise ConfigError(f"tied: the model has no tensor {unknown[0]!r}")
         if len({(tuple(tensors[name].shape), dtype_name(tensors[name])) for name in names}) > 1:
             raise ConfigError(f"tied: {list(names)} differ in shape or dtype")
-        memory.update({name: memory[names[0]] for name in names})
+        memory.update(dict.fromkeys(names, memory[names[0]]))
     groups: dict[object, list[str]] = {}
     for name in sorted(tensors):
         groups.setdefault(memory[name], []).append(name)

@@ -1,0 +1,1 @@
+"""What a site imports. It needs neither the native kernels nor torch."""

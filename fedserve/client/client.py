@@ -1,0 +1,121 @@
+"""Federates an existing training loop."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Self
+
+import grpc
+
+from fedserve.client.connection import Connection
+from fedserve.client.retry import NotOnOffer
+from fedserve.client.round import Round
+from fedserve.client.session import Session
+from fedserve.errors import ConnectionFailed, FedserveError, UpdateRefused
+from fedserve.names import check_name, one_line
+from fedserve.tensors.access import load_into, named_tensors
+from fedserve.tensors.state import Arrays
+from fedserve.wire import federation_pb2 as pb
+
+log = logging.getLogger("fedserve")
+
+
+class Client:
+    """A site in a run.
+
+    `run` is needed only if the server hosts several. The client waits for an absent server
+    for `patience_seconds`, or by default for ever.
+    """
+
+    def __init__(
+        self,
+        address: str | Connection,
+        client_id: str,
+        *,
+        run: str = "",
+        patience_seconds: float | None = None,
+    ) -> None:
+        self._caller = pb.Caller(run=run, client_id=check_name("client id", client_id))
+        self._owns_connection = not isinstance(address, Connection)
+        self._connection = address if isinstance(address, Connection) else Connection(address)
+        self._patience = patience_seconds
+        self._session: Session | None = None
+        self._round: Round | None = None
+        self._has_frozen: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # Other exceptions' text could hold the site's data.
+        self.close(error.reason if isinstance(error, UpdateRefused) else "")
+
+    def close(self, reason: str = "") -> None:
+        """Tells the server, if it can be reached, not to wait for this client."""
+        self._leave(reason)
+        if self._owns_connection:
+            self._connection.close()
+
+    def _leave(self, reason: str = "") -> None:
+        session, self._session = self._session, None
+        if session:
+            with suppress(grpc.RpcError, FedserveError):
+                request = pb.LeaveRequest(caller=session.caller, reason=one_line(reason))
+                self._connection.leave(request)
+
+    def rounds(self, model: Any) -> Iterator[Round]:
+        """Loads each round's weights into `model`, and at the end the final ones."""
+        while round_ := self.receive(model):
+            yield round_
+
+    def receive(self, model: Any) -> Round | None:
+        """Waits until this client is selected, and loads `model`. None once the run is over."""
+        session = self._join(model)
+        while True:
+            news = session.poll()
+            if news.HasField("finished"):
+                self._finish(session, model, news.finished.model_hash)
+                return None
+            if not news.HasField("assignment"):
+                continue
+            if (last := self._round) and last.assignment == news.assignment:
+                last.answer() if last.answer else last.decline("the client did not submit")
+                continue
+            self._round = None
+            try:
+                start = self._load(session, model, news.assignment.model_hash)
+            except NotOnOffer as error:
+                session.decline(news.assignment.round, str(error))
+                continue
+            self._round = Round(session, news.assignment, model, start)
+            return self._round
+
+    def _join(self, model: Any) -> Session:
+        tensors = named_tensors(model)
+        self._session = self._session or Session(self._connection, self._caller, self._patience)
+        try:
+            self._session.layout.match(tensors)
+        except UpdateRefused as refusal:
+            client = self._session.caller.client_id
+            raise UpdateRefused(f"{client} cannot take part: {refusal}") from None
+        return self._session
+
+    def _load(self, session: Session, model: Any, model_hash: str) -> Arrays:
+        layout = session.layout
+        if self._has_frozen is not model:
+            held = named_tensors(model).keys()
+            if any(held & spec.names for spec in layout.frozen):
+                load_into(model, session.download(session.description.frozen_hash, layout.frozen))
+            self._has_frozen = model
+        start = session.download(model_hash, layout.exchanged)
+        load_into(model, start)
+        return start
+
+    def _finish(self, session: Session, model: Any, model_hash: str) -> None:
+        self._round = None
+        session.patience = 5.0  # a server whose runs are over may exit at any moment
+        try:
+            self._load(session, model, model_hash)
+        except (ConnectionFailed, NotOnOffer) as error:
+            log.warning("the run is over, but its final model could not be fetched: %s", error)
+        self._leave()

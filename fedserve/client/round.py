@@ -1,0 +1,100 @@
+"""One round, as a client sees it."""
+
+import logging
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedserve.client.connection import checksum
+from fedserve.client.session import Session
+from fedserve.errors import FedserveError, UpdateRefused
+from fedserve.tensors.difference import float_difference, integer_values
+from fedserve.tensors.state import Arrays
+from fedserve.wire import federation_pb2 as pb
+from fedserve.wire.chunks import as_bytes
+
+log = logging.getLogger("fedserve")
+
+_INT64_MAX = 2**63 - 1
+
+
+class Round:
+    def __init__(self, session: Session, assignment: pb.Assignment, model: Any, start: Arrays):
+        self.number: int = assignment.round
+        self.config = session.config()
+        self.assignment = assignment
+        self._session, self._model, self._start = session, model, start
+        self._integers = integer_values(model, session.layout)
+        self.answer: Callable[[], object] | None = None
+        """Sends this client's answer. It is kept, as a restarted server will ask again."""
+
+    def update(self) -> NDArray[np.float32]:
+        """The model as it is now minus the model as it was loaded, as one flat vector."""
+        if self.answer:
+            raise FedserveError(f"round {self.number} has been answered already")
+        update = float_difference(self._model, self._start, self._session.layout)
+        self._integers = integer_values(self._model, self._session.layout)
+        return update
+
+    def submit(self, num_examples: int, update: ArrayLike | None = None) -> bool:
+        """Sends the model's change, or `update` in its place. False if it came too late.
+
+        Raises `UpdateRefused` if the server will not have it; the next round is unaffected.
+        """
+        if self.answer:
+            raise UpdateRefused(f"round {self.number} has been answered already", "duplicate")
+        try:
+            header, parts = self.encode(num_examples, update)
+        except UpdateRefused as refusal:
+            self._answer_with(partial(self._session.decline, self.number, refusal.reason, True))
+            raise UpdateRefused(self._refused(refusal.reason), refusal.code) from None
+        receipt = self._answer_with(partial(self._session.upload, header, parts))
+        if receipt.code == "late":
+            log.warning("the update for round %d came too late: %s", self.number, receipt.reason)
+        elif not receipt.accepted:
+            raise UpdateRefused(self._refused(receipt.reason), receipt.code)
+        return bool(receipt.accepted)
+
+    def decline(self, reason: str = "the client declined") -> None:
+        """Sits this round out, so that the server need not wait. Does nothing after an answer."""
+        if not self.answer:
+            self._answer_with(partial(self._session.decline, self.number, reason))
+
+    def encode(
+        self, num_examples: int, update: ArrayLike | None = None
+    ) -> tuple[pb.UploadHeader, list[memoryview]]:
+        """The header and payload that `submit` would send."""
+        session, description = self._session, self._session.description
+        try:
+            count = max(-_INT64_MAX, min(operator.index(num_examples), _INT64_MAX))
+        except TypeError:
+            reason = f"num_examples must be a whole number, not {num_examples!r}"
+            raise UpdateRefused(reason, "examples") from None
+        with np.errstate(over="ignore"):
+            # The caller's array is copied: it may change before a restart asks for it again.
+            floats = self.update() if update is None else np.array(update, np.float32)
+            floats = floats.astype(description.update_dtype, copy=False)
+        if floats.shape != (expected := (session.layout.float_count,)):
+            raise UpdateRefused(f"the update has shape {floats.shape} instead of {expected}")
+        parts = [as_bytes(floats), as_bytes(self._integers)]
+        header = pb.UploadHeader(
+            caller=session.caller,
+            assignment=self.assignment,
+            layout_hash=description.layout_hash,
+            num_examples=count,
+            payload_bytes=sum(map(len, parts)),
+            checksum=checksum(parts),
+        )
+        return header, parts
+
+    def _answer_with(self, answer: Callable[[], Any]) -> Any:
+        self.answer, self._start = answer, {}
+        return answer()
+
+    def _refused(self, reason: str) -> str:
+        client = self._session.caller.client_id
+        return f"round {self.number}: the update from {client} was refused: {reason}"

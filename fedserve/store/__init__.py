@@ -1,0 +1,1 @@
+"""The state directory: checkpoints in safetensors, history and progress in SQLite."""

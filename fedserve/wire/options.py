@@ -1,0 +1,46 @@
+"""gRPC settings. Both sides' stand together because they must agree."""
+
+from fedserve.wire.chunks import MAX_CHUNK_BYTES
+
+SERVICE = "fedserve.v1.Federation"
+RETRY_AFTER_KEY = "retry-after-ms"
+MAX_POLL_SECONDS = 10
+MAX_METADATA_BYTES = 8 << 10
+MAX_REQUEST_BYTES = MAX_CHUNK_BYTES + 1024
+STREAM_WINDOW_BYTES = 4 << 20
+
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+# A fixed window bounds what gRPC buffers for each stream; its own estimate grows without limit.
+_FLOW_CONTROL = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", STREAM_WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", MAX_CHUNK_BYTES),
+]
+
+SERVER_OPTIONS = [
+    *_KEEPALIVE,
+    *_FLOW_CONTROL,
+    ("grpc.so_reuseport", 0),  # else a second server silently shares the port
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_metadata_size", MAX_METADATA_BYTES),
+    ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # By default gRPC cancels calls at random once 1,000 wait for the event loop.
+    ("grpc.server.max_pending_requests", 50_000),
+    ("grpc.server.max_pending_requests_hard_limit", 50_000),
+]
+
+CLIENT_OPTIONS = [
+    *_KEEPALIVE,
+    *_FLOW_CONTROL,
+    ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),  # its replay buffer would hold a copy of the upload
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+]
