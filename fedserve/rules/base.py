@@ -32,8 +32,8 @@ class Validator(Protocol):
 class Trainer(Validator, Protocol):
     """A validator that also knows the loss and how clients train."""
 
-    examples: int
-    """How many held-out examples there are."""
+    strata: NDArray[np.intp]
+    """Each held-out example's class or, for other targets, which half of their range it is in."""
 
     client_examples: int | None
     """How many a typical client holds, if the task says."""

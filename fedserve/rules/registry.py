@@ -95,7 +95,7 @@ def _check_needs(rule: Rule, validator: Validator | None) -> None:
     if rule.needs == "recipe" and not isinstance(validator, Trainer):
         raise ConfigError(
             f"rule {rule.name!r} needs validation data and the clients' training recipe: "
-            "serve a task that sets `validation` and `train`"
+            "serve a task that sets `validation`, `train` and, unless it classifies, `loss`"
         )
     if rule.needs == "validation" and validator is None:
         raise ConfigError(

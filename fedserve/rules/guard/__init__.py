@@ -1,0 +1,1 @@
+"""`guard`: a rule that needs no attacker count and survives a hostile majority."""

@@ -1,0 +1,50 @@
+"""What `guard` remembers of each client: one letter for each of its last few rounds."""
+
+from enum import StrEnum
+
+_REMEMBERED = 5
+_EXCLUDING_SHARE = 0.4
+_APPEALS_TO_WIN = 3
+_SUSPECT_CHANCE = 0.15
+
+
+class Mark(StrEnum):
+    CLEAN = "."
+    UNUSED = "u"
+    """Admitted, but the fit gave it no weight."""
+    OPPOSED = "o"
+    """It undid training."""
+    GATED = "g"
+    LARGE = "l"
+    """Over the gate, but it behaved as a site with more data does."""
+
+
+# An honest update is often of no use in one round, so that alone counts for little.
+_SUSPICION = {Mark.GATED: 1.0, Mark.OPPOSED: 1.0, Mark.UNUSED: 0.48}
+
+
+def extended(record: str, mark: Mark) -> str:
+    return (record + mark)[-_REMEMBERED:]
+
+
+def is_large_site(record: str) -> bool:
+    return record.count(Mark.LARGE) >= _APPEALS_TO_WIN
+
+
+def is_excluded(record: str) -> bool:
+    often_gated = record.count(Mark.GATED) >= _EXCLUDING_SHARE * len(record) > 0
+    return often_gated and not is_large_site(record)
+
+
+def standing(record: str) -> str:
+    if is_large_site(record):
+        return "large"
+    if is_excluded(record):
+        return "excluded"
+    suspicion = sum(_SUSPICION.get(Mark(letter), 0.0) for letter in record)
+    return "suspect" if suspicion >= _EXCLUDING_SHARE * (len(record) + 0.5) else "trusted"
+
+
+def chance(record: str) -> float:
+    """Relative chance of being selected. Never zero, since only new rounds clear a record."""
+    return _SUSPECT_CHANCE if standing(record) in ("excluded", "suspect") else 1.0

@@ -1,0 +1,38 @@
+"""What the rules that train on the server's own data have in common."""
+
+import numpy as np
+
+from fedserve.kernels.base import Floats, UpdateMatrix, Vector
+from fedserve.rules.base import RoundContext, Trainer
+
+_ASSUMED_AT_LEAST = 1000
+_ASSUMED_AT_MOST = 100_000
+
+
+def enrolled_sizes(context: RoundContext) -> Floats:
+    """Each client's enrolled size, or zero."""
+    sizes = context.enrolled_examples or [None] * len(context.client_ids)
+    return np.array([size or 0 for size in sizes], np.float64)
+
+
+def client_sizes(context: RoundContext, trainer: Trainer) -> Floats:
+    """How many examples each client is taken to hold: its enrolled size, or else a typical one."""
+    typical = trainer.client_examples
+    if typical is None:
+        # Raising the smallest claim takes every client, and lowering it stops at a floor.
+        floor = min(len(trainer.strata), _ASSUMED_AT_LEAST)
+        typical = int(np.clip(context.examples.min(), floor, _ASSUMED_AT_MOST))
+    enrolled = enrolled_sizes(context)
+    return np.where(enrolled > 0, enrolled, max(1, typical))
+
+
+def parameters_of(updates: UpdateMatrix, context: RoundContext) -> UpdateMatrix:
+    """The updates without their buffers."""
+    count = context.parameter_count
+    return updates.columns(0, count) if count and count < updates.d else updates
+
+
+def mix(parameters: UpdateMatrix, weights: Floats, buffers: Vector | None) -> Vector:
+    """A whole update: a weighted sum of the parameters, then the given buffers."""
+    total = parameters.weighted_sum(weights)
+    return total if buffers is None else parameters.backend.xp.concatenate([total, buffers])

@@ -1,0 +1,105 @@
+"""Adds the loss, its gradient and the clients' training recipe to a held-out scorer."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedserve.errors import ConfigError
+from fedserve.kernels.base import Backend, Vector
+from fedserve.tasks.seeding import seeded
+from fedserve.tasks.task import Task
+from fedserve.tasks.validation.held_out import HeldOutScorer
+from fedserve.tasks.validation.replica import Replica
+from fedserve.tensors.access import named_tensors
+from fedserve.tensors.layout import Layout
+from fedserve.tensors.state import ModelState
+
+
+class UnknownLoss(ConfigError):
+    """The task names no loss, and cross-entropy does not fit it."""
+
+
+class RecipeScorer(HeldOutScorer):
+    def __init__(
+        self, task: Task, layout: Layout, backend: Backend, seed: int, config: Mapping[str, Any]
+    ) -> None:
+        super().__init__(task, layout, backend, seed)
+        if task.loss is None and not self.classifies:
+            raise UnknownLoss("the task does not classify, so it must also set `loss`")
+        self.layout = layout
+        self.config = {**task.config, **config}
+        self.client_examples = task.client_examples
+        self.strata = _strata(self.targets)
+        self._criterion = task.loss or torch.nn.functional.cross_entropy
+        # A second copy, as a client would hold it: the first is laid out for fast evaluation.
+        self._trainee = Replica(task.model, layout, backend)
+        self.set_state(ModelState.of(task.model, layout))
+
+    def set_state(self, state: ModelState) -> None:
+        super().set_state(state)
+        self._trainee.follow(state)
+
+    def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
+        assert self.task.train is not None
+        trainee = self._trainee
+        with self._timed():
+            trainee.load(model)
+            start = self._flat(named_tensors(trainee.model))
+            trainee.model.train()
+            devices = [] if self.backend.name == "cpu" else [torch.device(self.backend.name)]
+            with seeded(seed), torch.random.fork_rng(devices), torch.enable_grad():
+                for device in devices:
+                    with torch.cuda.device(device):
+                        torch.cuda.manual_seed(seed)
+                self.task.train(trainee.model, *self.examples(indices), dict(self.config))
+            update = self._flat(named_tensors(trainee.model)).sub_(start)
+            trainee.model.zero_grad()
+            trainee.restore()
+            return self.backend.from_torch(update)
+
+    def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
+        with self._timed(), seeded(self.seed):
+            self.replica.load(model)
+            inputs, targets = self.examples(indices)
+            outputs = self.outputs(inputs)
+            loss = math.inf if outputs is None else float(self._criterion(outputs, targets))
+            return loss if math.isfinite(loss) else math.inf
+
+    def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.replica.model.modules())
+        cudnn = torch.backends.cudnn.flags(enabled=not recurrent, deterministic=True)
+        with self._timed(), seeded(self.seed), torch.enable_grad(), cudnn:
+            self.replica.load(model)
+            inputs, targets = self.examples(indices)
+            try:
+                for rows in torch.arange(len(indices)).split(self.batch):
+                    outputs = self.forward(inputs[rows])
+                    if not outputs.isfinite().all():
+                        return None
+                    (self._criterion(outputs, targets[rows]) * len(rows) / len(indices)).backward()
+                tensors = named_tensors(self.replica.model)
+                flat = self._flat({name: tensor.grad for name, tensor in tensors.items()})
+            finally:
+                self.replica.model.zero_grad()
+            gradient = self.backend.from_torch(flat)
+            return gradient if self.backend.first_non_finite(gradient) is None else None
+
+    def _flat(self, tensors: Mapping[str, torch.Tensor | None]) -> torch.Tensor:
+        flat = torch.zeros(self.layout.float_count, dtype=torch.float32, device=self.backend.name)
+        for spec, span in self.layout.floats:
+            if (tensor := tensors[spec.name]) is not None:
+                flat[span].view(spec.shape).copy_(tensor.detach().to_dense())
+        return flat
+
+
+def _strata(targets: torch.Tensor) -> NDArray[np.intp]:
+    values = targets.reshape(len(targets), -1)
+    if values.shape[1] == 1 and not values.is_floating_point():
+        return values[:, 0].cpu().numpy().astype(np.intp)
+    level = values.float().mean(1)
+    return (level > level.mean()).cpu().numpy().astype(np.intp)

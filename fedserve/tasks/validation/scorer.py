@@ -1,0 +1,61 @@
+"""Scoring through the task's own `evaluate`, and what every kind of scoring shares."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fedserve.kernels.base import Backend, Vector
+from fedserve.tasks.seeding import seeded
+from fedserve.tasks.task import Task
+from fedserve.tasks.validation.replica import Replica
+from fedserve.tensors.layout import Layout
+from fedserve.tensors.state import ModelState
+
+log = logging.getLogger("fedserve")
+
+
+class Scorer:
+    def __init__(self, task: Task, layout: Layout, backend: Backend, seed: int) -> None:
+        self.task = task
+        self.backend = backend
+        self.seed = seed
+        self.replica = Replica(task.model, layout, backend)
+        self.seconds = 0.0
+
+    def set_state(self, state: ModelState) -> None:
+        """Brings integer, frozen and float64 tensors up to date; call it before each round."""
+        self.replica.follow(state)
+
+    def score(self, model: Vector) -> float:
+        with self._timed():
+            if self.backend.first_non_finite(model) is not None:
+                return -math.inf
+            self.replica.load(model)
+            try:
+                with seeded(self.seed):  # every candidate meets the same random numbers
+                    score = float(self._score_loaded())
+            except (ValueError, ArithmeticError) as error:  # as scikit-learn's metrics do on NaN
+                log.warning("a model ranks last because the task could not score it: %r", error)
+                return -math.inf
+            return score if math.isfinite(score) else -math.inf
+
+    def contest(
+        self, models: Sequence[Vector], *, racing: bool, seed: int
+    ) -> tuple[int, list[float | None]]:
+        """Nothing is known about the metric, so no candidate can be ruled out early."""
+        scores = [self.score(model) for model in models]
+        return scores.index(max(scores)), list(scores)
+
+    def _score_loaded(self) -> float:
+        assert self.task.evaluate is not None
+        return self.task.evaluate(self.replica.model)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
