@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fedserve.errors import ConfigError, DeviceError
-from fedserve.kernels.base import Backend, Vector
+from fedserve.kernels.base import Backend
 
 log = logging.getLogger("fedserve")
 
@@ -23,7 +25,8 @@ def parse_device(device: str) -> tuple[str, int | None]:
 def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
     """The back end for `device`. A GPU is used only after it has passed its self-check."""
     kind, index = parse_device(device)
-    backend, why = _cpu(threads), f'device = "{device}"'
+    backend = _cpu(threads)
+    why = f'device = "{device}"'
     if kind != "cpu":
         from fedserve.kernels.cuda import first_working_backend
 
@@ -40,7 +43,8 @@ def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
 
 def is_on_gpu(array: Any) -> bool:
     """Whether this is a CUDA tensor or a CuPy array. Imports neither library."""
-    return _is_cuda_tensor(array) or hasattr(array, "__cuda_array_interface__")
+    cupy = sys.modules.get("cupy")
+    return _is_cuda_tensor(array) or (cupy is not None and isinstance(array, cupy.ndarray))
 
 
 def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:
@@ -59,9 +63,13 @@ def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:
     return backend, backend.adopt(array)
 
 
-def like(result: Vector, array: Any, backend: Backend) -> Any:
-    """A GPU result as the kind of array, tensor or CuPy, that `backend_for` was given."""
-    return backend.to_torch(result) if _is_cuda_tensor(array) else result
+def on_device_of(array: Any) -> AbstractContextManager[object]:
+    """Makes a GPU array's card current, and gives the caller's own choice back afterwards."""
+    if _is_cuda_tensor(array):
+        import torch
+
+        return torch.cuda.device(array.device)
+    return array.device if is_on_gpu(array) else nullcontext()
 
 
 def _is_cuda_tensor(array: Any) -> bool:

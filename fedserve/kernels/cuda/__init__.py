@@ -1,0 +1,80 @@
+"""Finds a GPU that works. CuPy is imported only when one is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from fedserve.errors import DeviceError
+
+if TYPE_CHECKING:
+    from fedserve.kernels.cuda.backend import CudaBackend
+
+_INSTALL = 'pip install "fedserve[cuda12]" or "fedserve[cuda13]", as `nvidia-smi` shows'
+
+
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        problem = "is not installed" if error.name == "cupy" else "cannot be imported"
+        raise DeviceError(f"CuPy {problem}; {_INSTALL}") from error
+    return cupy
+
+
+def card_count() -> int:
+    """At least one, or `DeviceError`."""
+    runtime = load_cupy().cuda.runtime
+    with _reported("CUDA finds no GPU", "check the driver (`nvidia-smi`) and CUDA_VISIBLE_DEVICES"):
+        count = int(runtime.getDeviceCount())
+        if count == 0:
+            raise RuntimeError("none is visible")
+    return count
+
+
+@cache
+def checked_backend(index: int) -> CudaBackend:
+    """The back end of one card, once it has agreed with the CPU's."""
+    count = card_count()
+    if index >= count:
+        found = ", ".join(f"cuda:{card}" for card in range(count))
+        raise DeviceError(f"there is no cuda:{index}; choose from {found}")
+    from fedserve.kernels.cuda.backend import CudaBackend
+    from fedserve.kernels.cuda.self_check import check_against_cpu
+
+    backend = CudaBackend(load_cupy(), index)
+    with _reported(f"cuda:{index} failed its self-check", f"check the driver, and {_INSTALL}"):
+        check_against_cpu(backend)
+    return backend
+
+
+def first_working_backend(index: int | None) -> CudaBackend:
+    """For a server: the given card or else the first one, that PyTorch can use as well."""
+    problems = []
+    for card in range(card_count()) if index is None else [index]:
+        try:
+            backend = checked_backend(card)
+            from fedserve.kernels.cuda.self_check import check_torch_exchange
+
+            with _reported(f"PyTorch cannot use cuda:{card}", "install a torch built for it"):
+                check_torch_exchange(backend)
+            return backend
+        except DeviceError as error:
+            problems.append(str(error))
+    raise DeviceError("; ".join(dict.fromkeys(problems)))
+
+
+@contextmanager
+def _reported(problem: str, fix: str) -> Iterator[None]:
+    """A broken installation fails in many ways: a missing library, an old driver, an old card."""
+    try:
+        yield
+    except DeviceError as error:
+        if error.__cause__ is None:
+            raise DeviceError(f"{problem}: {error}") from error
+        raise DeviceError(f"{problem} ({error}); {fix}") from error
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(f"{problem} ({cause}); {fix}") from error

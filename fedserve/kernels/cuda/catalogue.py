@@ -1,0 +1,96 @@
+"""The kernels' source text, their launch geometry and the list of every specialisation."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+THREADS = 256
+NETWORK_THREADS = 128
+MAX_RANGES = 4
+"""Rank ranges that one sort serves."""
+ROW_BATCH = 4
+"""Rows whose loads a streaming thread has in flight."""
+SORT_TILE = 11_264
+"""Floats in the shared-memory sort's tile: what fits in the 48 KiB that every card gives a block."""
+PAIR_TILE = 4_096
+
+NETWORK_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 104, 128)
+"""An n takes the next size up, so a round with a dropout rarely needs another kernel."""
+
+OPTIONS = ("--std=c++17",)
+
+_CONSTANTS = {
+    "THREADS": THREADS,
+    "NETWORK_THREADS": NETWORK_THREADS,
+    "MAX_RANGES": MAX_RANGES,
+    "ROW_BATCH": ROW_BATCH,
+    "SORT_TILE": SORT_TILE,
+    "PAIR_TILE": PAIR_TILE,
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    file: str
+    name: str
+    """A C++ name expression, with template arguments."""
+
+    @property
+    def code(self) -> str:
+        return _program(self.file)
+
+
+WEIGHTED_SUM = Kernel("linear.cu", "weighted_sum")
+ROW_DOTS = Kernel("linear.cu", "row_sums<false>")
+ROW_DISTANCES = Kernel("linear.cu", "row_sums<true>")
+SUM_PARTS = Kernel("linear.cu", "sum_parts")
+FIRST_NON_FINITE = Kernel("linear.cu", "first_non_finite")
+TILE_MEANS = Kernel("tile_sort.cu", "tile_means")
+
+
+def network_size(n: int) -> int | None:
+    return next((size for size in NETWORK_SIZES if size >= n), None)
+
+
+def network_width(size: int) -> int:
+    """Columns per thread: the widest load that keeps the values within 64 registers."""
+    return 4 if size <= 16 else 2 if size <= 32 else 1
+
+
+def network_means(size: int) -> Kernel:
+    return Kernel("network_sort.cu", f"network_means<{size}, {network_width(size)}>")
+
+
+def pair_panels(n: int) -> int:
+    """Panels of 16 rows that a block of the pairs kernel takes."""
+    return 1 if n <= 16 else 2
+
+
+def pair_sums(real: str, distance: bool, panels: int) -> Kernel:
+    return Kernel("pairs.cu", f"pair_sums<{real}, {str(distance).lower()}, {panels}>")
+
+
+def kernels_up_to(n: int) -> list[Kernel]:
+    """Every kernel that a matrix of at most n rows can launch."""
+    largest = network_size(n) or NETWORK_SIZES[-1]
+    return [
+        *(WEIGHTED_SUM, ROW_DOTS, ROW_DISTANCES, SUM_PARTS, FIRST_NON_FINITE, TILE_MEANS),
+        *(network_means(size) for size in NETWORK_SIZES if size <= largest),
+        *(
+            pair_sums(real, distance, panels)
+            for real in ("float", "double")
+            for distance in (True, False)
+            for panels in range(1, pair_panels(n) + 1)
+        ),
+    ]
+
+
+@cache
+def _program(file: str) -> str:
+    here = Path(__file__).parent
+    installed = here / "sources"
+    folder = installed if installed.is_dir() else here.parents[2] / "csrc" / "cuda"
+    parts = [f"#define {name} {value}" for name, value in _CONSTANTS.items()]
+    for name in ("ptx.cuh", "common.cuh", file):
+        parts += [f'#line 1 "{name}"', (folder / name).read_text(encoding="utf-8")]
+    return "\n".join(parts)

@@ -1,0 +1,62 @@
+"""Runs a back end beside the CPU's on small inputs, before any update is trusted to it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedserve.errors import DeviceError
+from fedserve.kernels.base import Backend, UpdateMatrix
+from fedserve.kernels.cpu import CpuBackend
+
+_PRIMITIVES: dict[str, Callable[[Backend, UpdateMatrix], Any]] = {
+    "median": lambda on, matrix: on.to_host(matrix.median()),
+    "trimmed mean": lambda on, matrix: on.to_host(matrix.trimmed_mean(1)),
+    "mean around the median": lambda on, matrix: on.to_host(matrix.mean_around_median(3)),
+    "weighted sum": lambda on, matrix: on.to_host(matrix.weighted_sum(np.arange(matrix.n))),
+    "distances": lambda _, matrix: matrix.squared_distances,
+    "Gram matrix": lambda _, matrix: matrix.gram,
+    "norms": lambda _, matrix: matrix.squared_norms,
+    "matrix–vector product": lambda _, matrix: matrix.matvec(matrix.rows[0]),
+}
+_COLUMNS = 1_031
+
+
+def check_against_cpu(backend: Backend) -> None:
+    """Raises `DeviceError`, naming the primitive, if the two disagree."""
+    cpu = CpuBackend(threads=1)
+    # Positive values: no result is near zero, so one relative tolerance suits them all.
+    rows = np.random.default_rng(0).uniform(1, 2, (19, _COLUMNS)).astype(np.float32)
+    rows[3] *= 1e30  # takes the float64 path
+    for n in (7, 19):  # one panel and two; odd rows are not aligned
+        ours, theirs = backend.matrix(backend.from_host(rows[:n])), cpu.matrix(rows[:n])
+        for name, run in _PRIMITIVES.items():
+            if not np.allclose(run(backend, ours), run(cpu, theirs), rtol=2e-4, atol=0):
+                raise _disagreement(name)
+    rows[0, 517] = np.nan
+    store = backend.row_store(1, _COLUMNS, memory_budget=None, spill_dir=Path())
+    try:
+        store.write(0, 0, rows[0].data)
+        if backend.first_non_finite(store.row(0)) != 517:
+            raise _disagreement("upload and finite check")
+    finally:
+        store.close()
+
+
+def check_torch_exchange(backend: Backend) -> None:
+    """Validation runs in PyTorch, on the same card."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise DeviceError(
+            f"PyTorch {torch.__version__} cannot use CUDA; install a CUDA build of torch that "
+            "suits the driver"
+        )
+    doubled = 2 * backend.to_torch(backend.from_host(np.arange(3, dtype=np.float32)))
+    if backend.to_host(backend.from_torch(doubled)).tolist() != [0, 2, 4]:
+        raise _disagreement("exchange with PyTorch")
+
+
+def _disagreement(what: str) -> DeviceError:
+    return DeviceError(f"the self-check's {what} came out wrong; update the driver and CuPy")

@@ -1,0 +1,101 @@
+"""Rows on the card that uploads stream into, through pinned buffers and a stream of their own."""
+
+from __future__ import annotations
+
+import threading
+from itertools import cycle
+
+import numpy as np
+
+from fedserve.errors import DeviceError
+from fedserve.kernels.base import RowStore, Vector
+from fedserve.kernels.cuda.card import Card, ceil_div
+
+STAGING_BUFFERS = 16
+STAGING_BYTES = 1 << 20
+
+_ROW_ALIGNMENT = 64
+"""Floats. Rows start on 256-byte boundaries, so kernels use their widest loads."""
+_WORKING_VECTORS = 16
+"""Model-sized vectors beside the matrix: the model, candidates, a rule's temporaries."""
+_WORKING_BYTES = 256 << 20
+"""For partial sums and validation batches."""
+
+
+class _Staging:
+    """A pinned buffer, and the event that says when its last copy has left it."""
+
+    def __init__(self, card: Card) -> None:
+        self.memory = card.cupy.cuda.alloc_pinned_memory(STAGING_BYTES)
+        self.bytes = np.frombuffer(self.memory, dtype=np.uint8, count=STAGING_BYTES)
+        self.free = card.cupy.cuda.Event(disable_timing=True)
+
+
+class CudaRowStore(RowStore):
+    def __init__(self, card: Card, rows: int, columns: int, memory_budget: int | None) -> None:
+        self._card = card
+        self._columns = columns
+        self._lock = threading.Lock()
+        pitch = ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        with card.active() as cupy:
+            _require_room(card, rows, columns, memory_budget)
+            self._rows = list(cupy.zeros((rows, pitch), dtype=np.float32))
+            self._staging = cycle([_Staging(card) for _ in range(STAGING_BUFFERS)])
+            self._copies = cupy.cuda.Stream(non_blocking=True)
+        # Slots that work on the default stream may still be using; at first, the zeroing.
+        self._lent = set(range(rows))
+
+    def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
+        chunk = np.frombuffer(data, dtype=np.uint8)
+        with self._lock, self._card.active() as cupy:
+            if not (
+                0 <= slot < len(self._rows) and 0 <= byte_offset <= 4 * self._columns - len(chunk)
+            ):
+                raise ValueError(f"{len(chunk)} bytes at {byte_offset} do not fit in row {slot}")
+            if slot in self._lent:
+                self._copies.wait_event(cupy.cuda.Stream.null.record())
+                self._lent.clear()
+            for start in range(0, len(chunk), STAGING_BYTES):
+                piece, staging = chunk[start : start + STAGING_BYTES], next(self._staging)
+                staging.free.synchronize()
+                staging.bytes[: len(piece)] = piece
+                target = self._rows[slot].data + (byte_offset + start)
+                target.copy_from_host_async(staging.memory.ptr, len(piece), self._copies)
+                staging.free.record(self._copies)
+
+    def row(self, slot: int) -> Vector:
+        # Waiting on the host, for at most the staging buffers' worth, suits every later stream.
+        with self._lock, self._card.active():
+            self._copies.synchronize()
+            self._lent.add(slot)
+            return self._rows[slot][: self._columns]
+
+    def close(self) -> None:
+        with self._lock:
+            try:
+                with self._card.active() as cupy:
+                    self._copies.synchronize()
+                    self._rows, self._staging = [], cycle([])
+                    cupy.get_default_memory_pool().free_all_blocks()
+            except DeviceError:
+                self._rows = []  # a card that has failed must not stop a server from shutting down
+
+
+def _require_room(card: Card, rows: int, columns: int, memory_budget: int | None) -> None:
+    matrix = 4 * rows * columns
+    what = f"{rows} updates of {columns:,} values need {_size(matrix)}"
+    fix = 'lower clients_per_round, or set device = "cpu", which can spill to disk'
+    if memory_budget is not None and matrix > memory_budget:
+        raise DeviceError(f"{what}, over the memory budget of {_size(memory_budget)}; {fix}")
+    card.cupy.get_default_memory_pool().free_all_blocks()
+    free, _ = card.cupy.cuda.runtime.memGetInfo()
+    working = 4 * _WORKING_VECTORS * columns + _WORKING_BYTES
+    if matrix + working > free:
+        raise DeviceError(
+            f"{what} and {_size(working)} of working room, but cuda:{card.index} has "
+            f"{_size(free)} free; {fix}"
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB"
