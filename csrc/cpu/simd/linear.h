@@ -18,7 +18,8 @@ INLINE void in_groups(size_t first, size_t n, Visit visit) {
 
 std::uint32_t read(Window window) {
   Ints bits{};
-  in_groups<4>(0, window.n, [&](size_t first, auto count) {
+  in_groups<4>(0, window.n, [&](size_t first, auto size) {
+      constexpr size_t count = size;
     Ints group{};
     for (size_t column = 0; column < window.columns; column += kLanes)
       UNROLL for (size_t i = 0; i < count; ++i) group |= load<Ints>(window.rows[first + i] + column);
@@ -41,7 +42,8 @@ bool weighted_sum(Window window, const double* weights, float* out) {
   FiniteCheck check;
   for (size_t begin = 0; begin < window.columns; begin += kWidth) {
     const size_t vectors = smaller(kWidth, window.columns - begin) / kLanes;
-    in_groups<8>(0, window.n, [&](size_t first, auto count) {
+    in_groups<8>(0, window.n, [&](size_t first, auto size) {
+      constexpr size_t count = size;
       const float* rows[count];
       double weight[count];
       UNROLL for (size_t i = 0; i < count; ++i)
@@ -65,7 +67,8 @@ bool weighted_sum(Window window, const double* weights, float* out) {
 
 template <class Term>
 INLINE void add_row_terms(Window window, const float* other, double* sums, Term term) {
-  in_groups<4>(0, window.n, [&](size_t first, auto count) {
+  in_groups<4>(0, window.n, [&](size_t first, auto size) {
+      constexpr size_t count = size;
     for (size_t begin = 0; begin < window.columns; begin += kTile) {
       const size_t end = smaller(begin + kTile, window.columns);
       Wide lanes[count] = {};

@@ -1,0 +1,1 @@
+"""Benchmarks of fedserve beside its floors and peers: `python -m bench --help`."""
