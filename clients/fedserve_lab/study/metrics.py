@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedserve_lab.result import tail_length
+
 CHANCE_MARGIN = 0.01
 SPIKE_DROP = 0.10
 _ROUNDING = 1e-9  # accuracies are ratios of counts, so they land exactly on thresholds
@@ -29,13 +31,14 @@ class Scores:
 
 
 def final_value(curve: Sequence[float]) -> float:
-    return float(np.median(curve[-max(1, len(curve) // 10) :]))
+    return float(np.median(curve[-tail_length(len(curve)) :]))
 
 
-def score(curve: Sequence[float], classes: int) -> Scores:
+def score(curve: Sequence[float], classes: int | None) -> Scores:
+    """Without classes there is no chance level, so no attack counts as a success."""
     accuracy = np.asarray(curve, dtype=np.float64)
     final = final_value(curve)
-    chance = 1 / classes + CHANCE_MARGIN + _ROUNDING
+    chance = 1 / classes + CHANCE_MARGIN + _ROUNDING if classes else -np.inf
     near_best = accuracy >= 0.9 * np.maximum.accumulate(accuracy) - _ROUNDING
     stable = near_best & (accuracy > chance)
     return Scores(
@@ -58,7 +61,7 @@ def _convergence_round(curve: Sequence[float], final: float) -> int | None:
 
 def degradation(run: Scores, ideal: Scores) -> float | None:
     """The share of the ideal (failure-free FedAvg) accuracy that was lost."""
-    return 1 - run.final_accuracy / ideal.final_accuracy if ideal.final_accuracy else None
+    return 1 - run.final_accuracy / ideal.final_accuracy if ideal.final_accuracy > 0 else None
 
 
 def composite(run: Scores, ideal: Scores) -> float:
