@@ -57,20 +57,22 @@ class Pool:
             for worker in range(self.size):
                 self._start(worker)
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
         for process in self._processes:
-            process.kill()  # a worker holds nothing worth saving
-        for process in self._processes:
-            process.communicate()
+            with process:
+                process.kill()  # a worker holds nothing worth saving
         for feeder in self._feeders:
             feeder.join()
 
@@ -136,6 +138,7 @@ def serve(make_host: Callable[[], object]) -> None:
     try:
         while True:
             method, arguments = pipe.recv()
+            answer: tuple[Any, WorkerFailed | None]
             try:
                 answer = (getattr(host, method)(*arguments), None)
             except Exception as error:
@@ -155,7 +158,7 @@ def _described(error: Exception) -> WorkerFailed:
     outside_libraries = [frame for frame in frames if "site-packages" not in frame.filename]
     place = (outside_libraries or frames)[-1]
     failure = WorkerFailed(
-        f"a client raised {type(error).__name__} at {place.filename}:{place.lineno}: "
+        f"a client raised {type(error).__name__} in {place.name}, line {place.lineno}: "
         + " ".join(str(error).split())
     )
     failure.add_note("".join(traceback.format_exception(error)))

@@ -1,10 +1,14 @@
 """The simulated clients: their names and their data."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from fedserve.errors import ConfigError, DataError
 from fedserve.names import check_name
 from fedserve.tasks.dataset import Examples, Rows, SimulationTask, TaskData
+from fedserve.tensors.access import dtype_name, named_tensors
 from fedserve_lab import partitions
 from fedserve_lab.seeds import stream
 from fedserve_lab.settings import Settings
@@ -15,21 +19,28 @@ def load_data(task: SimulationTask) -> TaskData:
     data = task.data()
     if not isinstance(data, TaskData):
         raise ConfigError(f"the task's data() returned {type(data).__name__}, not a TaskData")
-    train, test = (
-        _checked(name, examples, data.classes)
-        for name, examples in (("training", data.train), ("test", data.test))
+    return replace(
+        data,
+        train=checked("training", data.train, task, data.classes),
+        test=checked("test", data.test, task, data.classes),
     )
-    return TaskData(train, test, data.classes, data.groups)
 
 
-def _checked(name: str, given: Examples, classes: int | None) -> Examples:
-    examples = Examples(*map(np.asarray, given))
-    inputs, targets = examples
+def checked(name: str, given: Any, task: SimulationTask, classes: int | None) -> Examples:
+    """(inputs, targets) as arrays of the types that the model and its loss take."""
+    inputs, targets = map(np.asarray, given)
     if not 0 < len(inputs) == len(targets):
         raise DataError(f"the {name} data has {len(inputs)} inputs and {len(targets)} targets")
-    if classes and not np.isin(targets, np.arange(classes)).all():
-        raise DataError(f"the {name} data has targets outside the classes 0 to {classes - 1}")
-    return examples
+    if classes:
+        if targets.ndim != 1 or not np.isin(targets, np.arange(classes)).all():
+            raise DataError(f"the {name} data has targets outside the classes 0 to {classes - 1}")
+        targets = targets if targets.dtype.kind == "f" else targets.astype(np.int64, copy=False)
+    # float64 is NumPy's default, and so no choice unless the model uses it too.
+    if "float64" not in map(dtype_name, named_tensors(task.model).values()):
+        inputs, targets = (
+            x.astype(np.float32) if x.dtype == float else x for x in (inputs, targets)
+        )
+    return Examples(inputs, targets)
 
 
 def deal(settings: Settings, task: SimulationTask, data: TaskData) -> dict[str, Rows]:

@@ -10,7 +10,7 @@ from fedserve.tasks import registry as tasks
 from fedserve.tasks.dataset import Examples, SimulationTask
 from fedserve_lab.attacks.base import Attack
 from fedserve_lab.attacks.registry import make_attack
-from fedserve_lab.population import deal, load_data
+from fedserve_lab.population import checked, deal, load_data
 from fedserve_lab.seeds import stream
 from fedserve_lab.settings import Failure, Settings
 
@@ -164,7 +164,7 @@ class Scenario:
     def _keep_only_validation_data(self) -> None:
         if self.task.validation is None:
             raise ConfigError("rule 'validation-only' needs a task with validation data")
-        held_out = Examples(*self.task.validation)
+        held_out = checked("validation", self.task.validation, self.task, self.data.classes)
         self.sizes = {"validation": held_out.size}
         self._shards = {("validation", ()): held_out}
         self.groups, self.affected = [], frozenset()

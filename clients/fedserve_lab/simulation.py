@@ -1,12 +1,13 @@
 """Runs the real server against a pool of client processes."""
 
 import os
+import pickle
 import sys
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +15,7 @@ import cloudpickle
 
 from fedserve.errors import ConfigError
 from fedserve.server.embedded import Server
+from fedserve.tasks.task import Task
 from fedserve_lab.conductor import Conductor
 from fedserve_lab.pool import Job, Pool
 from fedserve_lab.result import RoundResult, SimulationResult, tail_length
@@ -40,7 +42,8 @@ def simulate(
     # The workers start first, and import torch while this process loads the data.
     with Pool("fedserve_lab.worker", _worker_count(workers, settings)) as pool, _one_thread():
         scenario = Scenario(settings, load_simulation_task(settings))
-        with _server(scenario) as server:
+        # They also end first, or they would complain of a vanished server.
+        with _server(scenario) as server, closing(pool):
             _start_workers(pool, scenario, server.address)
             seconds = {"setup": time.perf_counter() - started, "evaluation": 0.0}
             conductor, rounds = Conductor(scenario, pool), []
@@ -113,8 +116,12 @@ def _server(scenario: Scenario) -> Server:
 
 def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
     task = scenario.task
-    parts = task.model, task.train, task.metric, scenario.data.test, scenario.backdoor_test
-    arguments = address, sys.path, cloudpickle.dumps(parts)
+    without_data = Task(task.model, metric=task.metric, loss=task.loss, train=task.train)
+    try:
+        parts = cloudpickle.dumps((without_data, scenario.data.test, scenario.backdoor_test))
+    except (TypeError, pickle.PicklingError) as error:
+        raise ConfigError(f"the task cannot be sent to the client processes: {error}") from error
+    arguments = address, sys.path, parts
     for job in [pool.submit("start", *arguments, worker=index) for index in range(pool.size)]:
         job.result()
 

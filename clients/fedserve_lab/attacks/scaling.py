@@ -33,7 +33,7 @@ class SmallUpdate(Attack):
     colludes: ClassVar[bool] = True
 
     def corrupt_updates(self, view: RoundView) -> Updates:
-        return with_norm(view.own, self.strength * np.median(norms(view.known)))
+        return with_norm(view.own, self.strength * float(np.median(norms(view.known))))
 
 
 def norms(updates: Updates) -> Updates:
