@@ -1,21 +1,26 @@
 """Reads a stored run. Safe beside a running server, from any thread or process."""
 
-import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import xor
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import xxhash
 
 from fedserve.errors import StateError
 from fedserve.history import RoundRecord
 from fedserve.store.blobs import Arrays, DamagedFile, read_checked
+from fedserve.store.database import Database
 from fedserve.store.directory import DATABASE
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 
-FORMAT_VERSION = 1
+_LIVE = "round <= ?1 AND (superseded IS NULL OR superseded > ?1)"
+_HISTORY_PAGE = 100
 
 
 @dataclass(frozen=True)
@@ -26,25 +31,26 @@ class Checkpoint:
     notes: dict[str, Any]
 
 
+class StoredFile(NamedTuple):
+    key: str
+    name: str
+    checksum: str
+
+
+def manifest(files: Iterable[Iterable[str]]) -> int:
+    """A checksum of a set of files' rows. Being an XOR, it can follow just the rows that change."""
+    rows = ("\0".join(map(str, file)).encode() for file in files)
+    return reduce(xor, map(xxhash.xxh3_64_intdigest, rows), 0)
+
+
 class RunReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = folder / "checkpoints"
-        path = (folder / DATABASE).resolve()
-        try:
-            self._db = sqlite3.connect(
-                f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None, check_same_thread=False
-            )
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        except sqlite3.DatabaseError as error:
-            raise StateError(f"cannot open {path}: {error}") from error
-        if found != FORMAT_VERSION:
-            self._db.close()
-            fix = "upgrade fedserve" if found > FORMAT_VERSION else "it is damaged"
-            raise StateError(f"{path} has format {found}, not {FORMAT_VERSION}: {fix}")
+        self._db = Database(folder / DATABASE)
 
     def close(self) -> None:
-        self._db.close()
+        self._db.connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -52,53 +58,80 @@ class RunReader:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self.close()
         if isinstance(error, sqlite3.DatabaseError):
-            raise StateError(f"cannot use {self.folder / DATABASE}: {error}") from error
+            raise StateError(f"cannot use {self._db.path}: {error}") from error
 
     def fact(self, key: str) -> Any:
         """One of: config, meaning, layout, origin, state, progress, notes."""
-        (value,) = self._db.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
-        return json.loads(value)
+        if not (rows := self._db.select("facts", "WHERE key = ?", key)):
+            raise self._db.damaged(f"the fact {key!r} is missing")
+        return rows[0][1]
 
     def history(self, after: int = 0, last: int | None = None) -> Iterator[RoundRecord]:
         """In order, the rounds later than `after`; at most the `last` ones."""
         if last is not None:
-            skipped = "SELECT number FROM rounds ORDER BY number DESC LIMIT 1 OFFSET ?"
-            after = max(after, (self._db.execute(skipped, (last,)).fetchone() or [0])[0])
-        rows = self._db.execute(
-            "SELECT record FROM rounds WHERE number > ? ORDER BY number", (after,)
-        )
-        return (RoundRecord.from_dict(json.loads(record)) for (record,) in rows)
+            skipped = self._db.run(
+                "SELECT key FROM rounds ORDER BY key DESC LIMIT 1 OFFSET ?", last
+            )
+            after = max(after, skipped[0][0] if skipped else 0)
+        [(newest,)] = self._db.run("SELECT max(key) FROM rounds")
+        return self._records(after, newest)
+
+    def _records(self, after: int, newest: int | None) -> Iterator[RoundRecord]:
+        # In pages: an open query would let a slow reader make the server's log file grow.
+        page = f"WHERE key > ? AND key <= ? ORDER BY key LIMIT {_HISTORY_PAGE}"
+        while rows := self._db.select("rounds", page, after, newest):
+            yield from (RoundRecord.from_dict(fields) for _, fields in rows)
+            after = rows[-1][0]
 
     def kept_rounds(self) -> list[int]:
-        return [row[0] for row in self._db.execute("SELECT round FROM checkpoints ORDER BY round")]
+        if not (rows := self._db.run("SELECT key FROM checkpoints ORDER BY key")):
+            raise self._db.damaged("it lists no checkpoint")
+        return [number for (number,) in rows]
+
+    def _checkpoint_row(self, number: int | None) -> tuple[int, dict[str, Any]]:
+        with self._db.snapshot():
+            kept = self.kept_rounds()
+            number = kept[-1] if number is None else number
+            if number not in kept:
+                raise StateError(f"round {number} is not kept; kept: {', '.join(map(str, kept))}")
+            if not (rows := self._db.select("checkpoints", "WHERE key = ?", number)):
+                raise self._db.damaged("its checkpoints are out of order")
+            return rows[0]
 
     def checkpoint(self, number: int | None = None) -> Checkpoint:
         """The newest, or that of a kept round."""
-        kept = self.kept_rounds()
-        number = kept[-1] if number is None else number
-        query = "SELECT version, notes FROM checkpoints WHERE round = ?"
-        if (row := self._db.execute(query, (number,)).fetchone()) is None:
-            raise StateError(f"round {number} is not kept; kept: {', '.join(map(str, kept))}")
-        return Checkpoint(number, row[0], json.loads(row[1]))
+        number, fields = self._checkpoint_row(number)
+        return Checkpoint(number, fields["version"], fields["notes"])
+
+    def contents(self, number: int | None = None) -> dict[str, StoredFile]:
+        """By key, the files that make up the newest checkpoint, or that of a kept round."""
+        with self._db.snapshot():
+            number, fields = self._checkpoint_row(number)
+            rows = self._db.run(f"SELECT key, file, checksum FROM blobs WHERE {_LIVE}", number)
+        if manifest(rows) != fields["manifest"]:
+            raise self._db.damaged(f"its list of round {number}'s files has changed")
+        return {row[0]: StoredFile(*row) for row in rows}
 
     def blob(self, key: str, number: int) -> Arrays | None:
         """What was stored under `key` as of round `number`."""
-        row = self._db.execute(
-            "SELECT file, checksum FROM blobs WHERE key = ? AND round <= ? ORDER BY round DESC",
-            (key, number),
-        ).fetchone()
-        return read_checked(self.files / row[0], row[1]) if row else None
+        query = f"SELECT file, checksum FROM blobs WHERE key = ?2 AND {_LIVE}"
+        rows = self._db.run(query, number, key)
+        return read_checked(self.files / rows[0][0], rows[0][1]) if rows else None
+
+    def _read(self, file: StoredFile) -> Arrays:
+        return read_checked(self.files / file.name, file.checksum)
 
     def kept_model(self, number: int | None = None) -> tuple[int, ModelState]:
         """The newest model, or that of a kept round, and its round."""
         layout = Layout.from_json(self.fact("layout"))
         while True:
-            chosen = self.checkpoint(number).round
+            with self._db.snapshot():
+                chosen = self.checkpoint(number).round
+                files = self.contents(chosen)
             try:
-                if arrays := self.blob("model", chosen):
-                    frozen = self.blob("frozen", chosen) or {}
-                    return chosen, ModelState.from_arrays(layout, arrays, frozen)
-                raise DamagedFile(f"the model of round {chosen} is missing from {self.folder}")
+                arrays = self._read(files["model"])
+                frozen = self._read(files["frozen"]) if "frozen" in files else {}
+                return chosen, ModelState.from_arrays(layout, arrays, frozen)
             except DamagedFile:
                 if chosen in self.kept_rounds():  # else a running server has just pruned it
                     raise

@@ -5,35 +5,23 @@ of the run. A crash before it leaves files that nothing refers to, which the nex
 """
 
 import json
+import os
+import re
 import shutil
-import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from fedserve.errors import StateError
 from fedserve.history import RoundRecord
-from fedserve.store.blobs import Arrays, DamagedFile, checksum, read_checked
+from fedserve.store.blobs import Arrays, DamagedFile, checksum
+from fedserve.store.database import FORMAT_VERSION, create_database
 from fedserve.store.directory import DATABASE
 from fedserve.store.disk import Disk
-from fedserve.store.reader import FORMAT_VERSION, Checkpoint, RunReader
+from fedserve.store.reader import Checkpoint, RunReader, StoredFile, manifest
 
-_SCHEMA = f"""
-PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE rounds (number INTEGER PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE checkpoints (round INTEGER PRIMARY KEY, version INTEGER NOT NULL, notes TEXT NOT NULL);
-CREATE TABLE blobs (
-    key TEXT NOT NULL, round INTEGER NOT NULL, superseded INTEGER,
-    file TEXT NOT NULL, checksum TEXT NOT NULL, PRIMARY KEY (key, round)
-);
-CREATE INDEX blobs_by_end ON blobs (superseded);
-PRAGMA journal_mode = WAL;
-"""
-
-StagedFile = tuple[str, str, str]
-"""Key, file name and checksum of a blob that is on disk but not yet part of the run."""
+_FILE_NAME = re.compile(r"(\d{8,})-\w+-\d+\.safetensors")
 
 
 def _progress_at(number: int) -> dict[str, Any]:
@@ -41,6 +29,8 @@ def _progress_at(number: int) -> dict[str, Any]:
 
 
 class RunWriter(RunReader):
+    """Call `recover` before adding rounds."""
+
     def __init__(self, folder: Path, disk: Disk | None = None) -> None:
         super().__init__(folder)
         self._disk = disk or Disk()
@@ -57,53 +47,51 @@ class RunWriter(RunReader):
         draft = folder.parent.parent / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         (draft / "checkpoints").mkdir(parents=True)
-        with closing(sqlite3.connect(draft / DATABASE)) as database:
-            database.executescript(_SCHEMA)
+        create_database(draft / DATABASE)
         with cls(draft, disk) as writer:
             staged = writer.stage(0, blobs)
             with writer._transaction():
-                writer._set({**facts, "progress": _progress_at(0), "notes": {}})
-                writer._add_checkpoint(Checkpoint(0, 0, {}), staged)
+                writer._db.put_facts({**facts, "progress": _progress_at(0), "notes": {}})
+                writer._add_checkpoint(Checkpoint(0, 0, {}), staged, 0)
         disk.sync(draft)
         folder.parent.mkdir(exist_ok=True)
         disk.rename(draft, folder)
-        for parent in folder.absolute().parents[:3]:
-            disk.sync(parent)
         return cls(folder, disk)
 
     @contextmanager
     def _transaction(self, durable: bool = True) -> Iterator[None]:
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-        self._db.execute("BEGIN IMMEDIATE")
+        self._db.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        self._db.run("BEGIN IMMEDIATE")
         try:
             yield
-            self._disk.commit(self._db)
+            self._disk.commit(self._db.connection)
         finally:
-            if self._db.in_transaction:
-                self._db.execute("ROLLBACK")
-
-    def _set(self, facts: Mapping[str, Any]) -> None:
-        rows = [(key, json.dumps(value)) for key, value in facts.items()]
-        self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
+            self._db.connection.rollback()
 
     def set_facts(self, **facts: Any) -> None:
         with self._transaction():
-            self._set(facts)
+            self._db.put_facts(facts)
 
     def save_progress(self, progress: Mapping[str, Any]) -> None:
         """Survives a crash without a sync. A power cut may lose it: the round then opens anew."""
         with self._transaction(durable=False):
-            self._set({"progress": progress})
+            self._db.put_facts({"progress": progress})
 
-    def stage(self, number: int, blobs: Mapping[str, Arrays]) -> list[StagedFile]:
-        staged = []
-        for position, (key, arrays) in enumerate(blobs.items()):
-            name = f"{number:08d}-{key.partition('/')[0]}-{position}.safetensors"
-            self._disk.write(self.files / name, arrays, {"fedserve_format": str(FORMAT_VERSION)})
-            staged.append((key, name, checksum(arrays)))
-        for _, name, _ in staged:
-            self._disk.sync(self.files / name)
-        self._disk.sync(self.files)
+    def stage(self, number: int, blobs: Mapping[str, Arrays]) -> list[StoredFile]:
+        """Puts a round's files on disk. They are no part of the run until `commit`."""
+        staged: list[StoredFile] = []
+        with ExitStack() as on_error:
+            on_error.callback(self._remove, (file.name for file in staged))  # the disk may be full
+            for position, (key, arrays) in enumerate(blobs.items()):
+                name = f"{number:08d}-{key.partition('/')[0]}-{position}.safetensors"
+                staged.append(StoredFile(key, name, checksum(arrays)))
+                self._disk.write(
+                    self.files / name, arrays, {"fedserve_format": f"{FORMAT_VERSION}"}
+                )
+            for file in staged:
+                self._disk.sync(self.files / file.name)
+            self._disk.sync(self.files)
+            on_error.pop_all()
         return staged
 
     def commit(
@@ -111,81 +99,87 @@ class RunWriter(RunReader):
         record: RoundRecord,
         progress: Mapping[str, Any],
         checkpoint: Checkpoint,
-        staged: list[StagedFile],
+        staged: list[StoredFile],
         keep: int,
     ) -> None:
         with self._transaction():
             self._add_round(record, progress, checkpoint.notes)
-            self._add_checkpoint(checkpoint, staged)
+            self._add_checkpoint(checkpoint, staged, self._checkpoint_row(None)[1]["manifest"])
             oldest = self.kept_rounds()[-keep:][0]
-            self._db.execute("DELETE FROM checkpoints WHERE round < ?", (oldest,))
+            self._db.run("DELETE FROM checkpoints WHERE key < ?", oldest)
             unused = self._take_files("superseded <= ?", oldest)
-        for name in unused:
-            with suppress(OSError):  # the round stands; the next start removes the file
-                self._disk.remove(self.files / name)
+        self._remove(unused)
 
     def abandon(self, record: RoundRecord, progress: Mapping[str, Any], notes: Any) -> None:
         with self._transaction():
             self._add_round(record, progress, notes)
 
     def _add_round(self, record: RoundRecord, progress: Mapping[str, Any], notes: Any) -> None:
-        self._db.execute("INSERT INTO rounds VALUES (?, ?)", (record.number, record.to_json()))
-        self._set({"progress": progress, "notes": notes})
+        if self._db.run("SELECT 1 FROM rounds WHERE key >= ?", record.number):
+            raise StateError(f"round {record.number} of {self.folder} has been closed already")
+        self._db.put("rounds", record.number, record.to_json())
+        self._db.put_facts({"progress": progress, "notes": notes})
 
-    def _add_checkpoint(self, checkpoint: Checkpoint, staged: list[StagedFile]) -> None:
-        number = checkpoint.round
-        self._db.execute(
-            "INSERT INTO checkpoints VALUES (?, ?, ?)",
-            (number, checkpoint.version, json.dumps(checkpoint.notes)),
-        )
-        for key, name, digest in staged:
-            self._db.execute(
-                "UPDATE blobs SET superseded = ? WHERE key = ? AND superseded IS NULL",
-                (number, key),
-            )
-            self._db.execute(
-                "INSERT INTO blobs VALUES (?, ?, NULL, ?, ?)", (key, number, name, digest)
-            )
+    def _add_checkpoint(
+        self, checkpoint: Checkpoint, staged: list[StoredFile], previous_manifest: int
+    ) -> None:
+        number, replaced = checkpoint.round, []
+        current = "WHERE key = ? AND +superseded IS NULL"  # the + keeps SQLite on the key's index
+        for file in staged:
+            replaced += self._db.run(f"SELECT key, file, checksum FROM blobs {current}", file.key)
+            self._db.run(f"UPDATE blobs SET superseded = ? {current}", number, file.key)
+            row = (file.key, number, file.name, file.checksum)
+            self._db.run("INSERT INTO blobs VALUES (?, ?, NULL, ?, ?)", *row)
+        fields = {
+            "version": checkpoint.version,
+            "notes": checkpoint.notes,
+            "manifest": previous_manifest ^ manifest([*replaced, *staged]),
+        }
+        self._db.put("checkpoints", number, json.dumps(fields))
 
     def _take_files(self, condition: str, number: int) -> list[str]:
-        rows = self._db.execute(f"SELECT file FROM blobs WHERE {condition}", (number,)).fetchall()
-        self._db.execute(f"DELETE FROM blobs WHERE {condition}", (number,))
+        rows = self._db.run(f"SELECT file FROM blobs WHERE {condition}", number)
+        self._db.run(f"DELETE FROM blobs WHERE {condition}", number)
         return [name for (name,) in rows]
 
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):  # nothing refers to it, and the next start tries again
+                self._disk.remove(self.files / name)
+
     def _verify(self, number: int) -> None:
-        live = "round <= ?1 AND (superseded IS NULL OR superseded > ?1)"
-        query = f"SELECT file, checksum FROM blobs WHERE {live}"
-        for name, digest in self._db.execute(query, (number,)).fetchall():
-            read_checked(self.files / name, digest)
+        for file in self.contents(number).values():
+            self._read(file)
 
     def rollback(self, number: int, reason: str) -> None:
         """Later rounds stay in the history, marked; their files move to `rolled-back`."""
-        checkpoint = self.checkpoint(number)
+        self._check_database()
         self._verify(number)
+        self._return_to(number, reason)
+
+    def _return_to(self, number: int, reason: str) -> None:
+        notes = self.checkpoint(number).notes
         with self._transaction():
-            for record in list(self.history(after=number)):
+            for record in self.history(after=number):
                 if record.status == "committed":
                     record.status, record.reason = "rolled-back", reason
-                    self._db.execute(
-                        "UPDATE rounds SET record = ? WHERE number = ?",
-                        (record.to_json(), record.number),
-                    )
-            self._db.execute("DELETE FROM checkpoints WHERE round > ?", (number,))
-            self._db.execute("UPDATE blobs SET superseded = NULL WHERE superseded > ?", (number,))
+                    self._db.put("rounds", record.number, record.to_json())
+            self._db.run("DELETE FROM checkpoints WHERE key > ?", number)
+            self._db.run("UPDATE blobs SET superseded = NULL WHERE superseded > ?", number)
             undone = self._take_files("round > ?", number)
             progress = _progress_at(self.fact("progress")["number"])
-            self._set({"progress": progress, "notes": checkpoint.notes})
-        aside = self.folder / "rolled-back"
-        aside.mkdir(exist_ok=True)
-        for name in undone:
-            with suppress(FileNotFoundError):
-                self._disk.rename(self.files / name, aside / name)
+            self._db.put_facts({"progress": progress, "notes": notes})
+        if undone:
+            aside = self.folder / "rolled-back"
+            shutil.rmtree(aside, ignore_errors=True)
+            for name in undone:
+                with suppress(OSError):  # the rollback stands; the next start removes the file
+                    aside.mkdir(exist_ok=True)
+                    self._disk.rename(self.files / name, aside / name)
 
     def recover(self) -> str | None:
         """Checks the run and clears a crash's leftovers. Says so if damage forced a rollback."""
-        (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise StateError(f"{self.folder / DATABASE} is damaged; restore it from a backup")
+        self._check_database()
         damage = None
         for number in reversed(self.kept_rounds()):
             try:
@@ -194,11 +188,34 @@ class RunWriter(RunReader):
             except DamagedFile as error:
                 damage = damage or str(error)
         else:
-            raise StateError(f"{damage}, and no kept round is whole; restore it from a backup")
+            raise StateError(
+                f"{damage}, and no kept round is whole; restore the run from a backup, "
+                "or try `fedserve export` and start a new run from that model"
+            )
         if damage:
-            self.rollback(number, damage)
-        in_use = {name for (name,) in self._db.execute("SELECT file FROM blobs")}
-        for path in self.files.iterdir():
-            if path.name not in in_use:
-                self._disk.remove(path)
+            self._return_to(number, damage)
+        in_use = {name for (name,) in self._db.run("SELECT file FROM blobs")}
+        self._remove(sorted({path.name for path in self.files.iterdir()} - in_use))
+        self._sync_location()
         return damage and f"{damage}; the run went back to round {number}"
+
+    def _check_database(self) -> None:
+        if self._db.run("PRAGMA integrity_check(1)") != [("ok",)]:
+            raise self._db.damaged("it fails SQLite's integrity check")
+        for number in self.kept_rounds():
+            self.contents(number)
+        # SQLite silently drops a damaged or missing log. A crash leaves one round's files at most.
+        known = self.fact("progress")["number"]
+        names = (_FILE_NAME.fullmatch(path.name) for path in self.files.glob("*"))
+        if (newest := max((int(name[1]) for name in names if name), default=0)) > known + 1:
+            raise self._db.damaged(
+                f"it ends at round {known}, but there are files of round {newest}; "
+                f"was it copied without {DATABASE}-wal?"
+            )
+
+    def _sync_location(self) -> None:
+        """At every start, as the one that made these folders may have died before syncing them."""
+        folder = self.folder.resolve()
+        for parent in folder.parents:
+            if parent.stat().st_dev == folder.stat().st_dev and os.access(parent, os.R_OK):
+                self._disk.sync(parent)
