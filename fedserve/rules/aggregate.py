@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Floats
+from fedserve.kernels.devices import on_device_of
 from fedserve.rules.arrays import read_updates
 from fedserve.rules.base import Outcome, RoundContext, VectorMemory
 from fedserve.rules.parameters import whole
@@ -54,29 +55,30 @@ def explain(
     their state in `memory`, a dict passed to each call, and tell rows apart by `client_ids`.
     """
     threads = None if threads is None else whole("threads", threads, least=1)
-    matrix, restore = read_updates(updates, threads)
-    n = matrix.n
-    method = make_rule(rule, {"f": f, **params}, clients_per_round=n, strict=strict)
-    if n < method.min_updates:
-        raise ConfigError(
-            f"{method.name} with f = {n // 5 if f is None else f} needs at least "
-            f"{method.min_updates} updates, but got {n}"
+    with on_device_of(updates[0] if isinstance(updates, list | tuple) and updates else updates):
+        matrix, restore = read_updates(updates, threads)
+        n = matrix.n
+        method = make_rule(rule, {"f": f, **params}, clients_per_round=n, strict=strict)
+        if n < method.min_updates:
+            raise ConfigError(
+                f"{method.name} with f = {n // 5 if f is None else f} needs at least "
+                f"{method.min_updates} updates, but got {n}"
+            )
+        if client_ids is not None and not len(client_ids) == len(set(client_ids)) == n:
+            raise ConfigError(f"client_ids must be {n} different ids, one for each update")
+        context = RoundContext(
+            client_ids=[str(row) for row in range(n)] if client_ids is None else client_ids,
+            examples=np.ones(n) if num_examples is None else _counts(num_examples, n),
+            vectors={} if memory is None else memory,
         )
-    if client_ids is not None and not len(client_ids) == len(set(client_ids)) == n:
-        raise ConfigError(f"client_ids must be {n} different ids, one for each update")
-    context = RoundContext(
-        client_ids=[str(row) for row in range(n)] if client_ids is None else client_ids,
-        examples=np.ones(n) if num_examples is None else _counts(num_examples, n),
-        vectors={} if memory is None else memory,
-    )
-    if not (method.reads_every_row and context.examples.all()):
-        _ = matrix.squared_norms  # raises for a row that is not finite
-    outcome = method.aggregate(matrix, context)
-    if outcome.update is None:
-        raise ConfigError(f"{method.name} gave no update: {outcome.alert}")
-    # Someone else's rule may hand back one of the caller's rows.
-    update = outcome.update if rule in BUILT_IN else outcome.update.copy()
-    return replace(outcome, update=restore(update))
+        if not (method.reads_every_row and context.examples.all()):
+            _ = matrix.squared_norms  # raises for a row that is not finite
+        outcome = method.aggregate(matrix, context)
+        if outcome.update is None:
+            raise ConfigError(f"{method.name} gave no update: {outcome.alert}")
+        # Someone else's rule may hand back one of the caller's rows.
+        update = outcome.update if rule in BUILT_IN else outcome.update.copy()
+        return replace(outcome, update=restore(update))
 
 
 def _counts(num_examples: ArrayLike, n: int) -> Floats:

@@ -65,6 +65,8 @@ class RoundContext:
     """Self-reported example counts, already capped."""
     enrolled_examples: Sequence[int | None] | None = None
     """Sizes that the operator vouches for."""
+    claimed_examples: Floats | None = None
+    """The counts as reported, where `examples` has been made equal. Never a weight."""
     number: int = 1
     seed: int = 0
     model: Vector | None = None

@@ -15,13 +15,17 @@ def enrolled_sizes(context: RoundContext) -> Floats:
     return np.array([size or 0 for size in sizes], np.float64)
 
 
+def claimed_sizes(context: RoundContext) -> Floats:
+    return context.examples if context.claimed_examples is None else context.claimed_examples
+
+
 def client_sizes(context: RoundContext, trainer: Trainer) -> Floats:
     """How many examples each client is taken to hold: its enrolled size, or else a typical one."""
     typical = trainer.client_examples
     if typical is None:
         # Raising the smallest claim takes every client, and lowering it stops at a floor.
         floor = min(len(trainer.strata), _ASSUMED_AT_LEAST)
-        typical = int(np.clip(context.examples.min(), floor, _ASSUMED_AT_MOST))
+        typical = int(np.clip(claimed_sizes(context).min(), floor, _ASSUMED_AT_MOST))
     enrolled = enrolled_sizes(context)
     return np.where(enrolled > 0, enrolled, max(1, typical))
 

@@ -30,6 +30,8 @@ class BufferMean:
                 for alone in np.diag(self.factors)
             ]
         )
+        if (self.factors == 1).any():  # scaling long ones down is a last resort
+            losses[self.factors < 1] = np.inf
         best = losses.min()
         self.sound = np.isfinite(losses) & (losses <= best + abs(best))
 

@@ -1,6 +1,7 @@
 """Learns the mixing weights on validation data, as SmartFL does (Xie et al., 2022)."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
 from fedserve.rules.guard.objective import Objective
@@ -9,7 +10,12 @@ from fedserve.rules.trusted import mix
 _BATCH = 128
 # The first step's typical change to a weight, in equal shares.
 _RATE = 0.5
-# A full step may raise the loss by this share, and a shorter one by proportionally less.
+# Harm is an upward slope this many standard errors above the others'.
+_SIGNIFICANT = 3.0
+# A client not shown to be harmful keeps this much of its share, so that a small validation set
+# cannot decide whose data the model learns from.
+_KEPT = 0.25
+# A full step may give back this share of the loss, or of the progress so far if that is less.
 _TOLERATED_RISE = 0.1
 _LENGTHS = (1.0, 0.5, 0.25, 0.125)
 
@@ -28,19 +34,25 @@ def fit_shares(
     start: Floats,
     objective: Objective,
     steps: int,
-) -> Floats:
-    """Shares that sum to 1, by projected gradient descent from `start`.
+) -> tuple[Floats, NDArray[np.bool_]]:
+    """Shares that sum to 1, by projected gradient descent from `start`; and who is harmful.
 
     Left free, the sum would shrink: a short step always looks best for one round, and is
     slow over many. So the fit only divides the step, and `step_length` may then shorten it.
     """
     shares, spread = start, 0.0
+    batch = min(_BATCH, objective.examples)
+    halves, uphill = [], np.zeros(parameters.n)
     for step in range(steps if parameters.n > 1 else 0):
-        gradient = objective.gradient(mix(parameters, shares * shrink, buffers), _BATCH)
-        if gradient is None:
-            shares = _without_worst(parameters, shrink, shares, objective)
-            continue
-        slopes = parameters.matvec(gradient[: parameters.d]) * shrink
+        update = mix(parameters, shares * shrink, buffers)
+        gradients = [objective.gradient(update, (batch + 1) // 2) for _ in range(2)]
+        if any(gradient is None for gradient in gradients):
+            return _only_finite(parameters, shrink, start, objective)
+        pair = np.array([parameters.matvec(g[: parameters.d]) for g in gradients if g is not None])
+        pair *= shrink
+        halves.append(pair - (pair @ shares)[:, None])
+        uphill += pair.sum(axis=0)
+        slopes = pair.mean(axis=0)
         slopes -= slopes[shares > 0].mean()
         movable = (shares > 0) | (slopes < 0)
         # One scale for all: Adam's scale for each would make noise move as fast as evidence.
@@ -49,26 +61,35 @@ def fit_shares(
         if spread > 0:
             rate = _RATE * (1 - step / steps) / movable.sum()
             shares = onto_simplex(shares - rate * slopes / spread)
-    return shares
+    if not halves:
+        return start, np.zeros(parameters.n, bool)
+
+    seen = np.array(halves)
+    independent_batches = min(len(seen), objective.examples / batch)
+    error = np.sqrt(np.mean((seen[:, 0] - seen[:, 1]) ** 2, axis=0) / 4 / independent_batches)
+    worse = seen.mean(axis=(0, 1)) > _SIGNIFICANT * error
+    harmful = worse & (uphill > 0) & (shares < _KEPT * start)
+    shares = np.where(harmful, 0, np.maximum(shares, _KEPT * start))
+    return shares / shares.sum(), harmful
 
 
-def _without_worst(
-    parameters: UpdateMatrix, shrink: Floats, shares: Floats, objective: Objective
-) -> Floats:
+def _only_finite(
+    parameters: UpdateMatrix, shrink: Floats, start: Floats, objective: Objective
+) -> tuple[Floats, NDArray[np.bool_]]:
     """Where the mixture has no gradient: drops the updates that have no finite loss alone."""
-    alone = np.diag(shrink)
-    sound = [
-        share > 0 and objective.loss(parameters.weighted_sum(alone[row]), _BATCH) < np.inf
-        for row, share in enumerate(shares)
-    ]
-    return shares * sound / shares[sound].sum() if any(sound) else shares
+    losses = [objective.loss(parameters.weighted_sum(alone), _BATCH) for alone in np.diag(shrink)]
+    sound = np.isfinite(losses)
+    return (start * sound / start[sound].sum() if sound.any() else start), ~sound
 
 
-def step_length(update: Vector, objective: Objective) -> float:
-    """The longest part of the update that does no clear harm; 0 if even a short one does."""
+def step_length(update: Vector, objective: Objective, progress: float) -> tuple[float, float]:
+    """The longest part of the update that does no clear harm (or 0), and the loss it saves.
+
+    `progress` is the loss saved by all earlier rounds.
+    """
+    room = _TOLERATED_RISE * min(abs(objective.before), max(progress, 0.0))
     for length in _LENGTHS:
-        allowed = objective.before + _TOLERATED_RISE * length * abs(objective.before)
         loss = objective.loss(update * np.float32(length))
-        if loss <= allowed and loss < np.inf:
-            return length
-    return 0.0
+        if loss <= objective.before + length * room and loss < np.inf:
+            return length, objective.before - loss if objective.before < np.inf else 0.0
+    return 0.0, 0.0

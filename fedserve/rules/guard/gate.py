@@ -10,11 +10,10 @@ from fedserve.rules.guard import records
 from fedserve.rules.guard.objective import Objective
 from fedserve.rules.guard.records import Mark
 from fedserve.rules.guard.reference import Reference
-from fedserve.rules.trusted import enrolled_sizes
+from fedserve.rules.trusted import claimed_sizes, enrolled_sizes
 
 _CEILING = 4.0
 _SMALLEST_ANCHOR = 0.5
-_OPPOSING = -0.25
 _PEERS = 3
 
 
@@ -57,12 +56,12 @@ def screen(
     limit = gate_limit(ratios, reference.skew, margin)
     marks = [Mark.GATED if ratio > limit else Mark.CLEAN for ratio in ratios]
     inside = [row for row, mark in enumerate(marks) if mark is Mark.CLEAN]
-    opposed = _opposed(parameters, inside, objective, reference.growth())
+    opposed = _opposed(parameters, inside, objective, reference)
     for row in opposed:
         marks[row] = Mark.OPPOSED
 
     # A claim to more data earns a test, and nothing else.
-    claims_more = (enrolled_sizes(context) == 0) & (context.examples > margin * sizes)
+    claims_more = (enrolled_sizes(context) == 0) & (claimed_sizes(context) > margin * sizes)
     over = (ratios > limit) & (ratios <= _CEILING * reference.skew)
     peers = [row for row in inside if row not in opposed]
     for row in _like_large_sites(
@@ -90,7 +89,7 @@ def screen(
 
 
 def _opposed(
-    parameters: UpdateMatrix, rows: list[int], objective: Objective, growth: float
+    parameters: UpdateMatrix, rows: list[int], objective: Objective, reference: Reference
 ) -> list[int]:
     """Rows that move the model's length the other way from the server's own training.
 
@@ -98,12 +97,13 @@ def _opposed(
     updates shrink them. The loss alone misses this, since in any one round a reversed update
     is as good as another at cancelling the honest clients' noise.
     """
-    if not rows or growth == 0:
+    if not rows:
         return []
     inside, model = parameters.take(rows), objective.model[: parameters.d]
     model_norm = np.sqrt(parameters.backend.matrix([model]).squared_norms[0])
     lengths = np.sqrt(parameters.squared_norms[rows]) * model_norm
-    against = inside.matvec(model) / growth < _OPPOSING * lengths
+    cosines = np.divide(inside.matvec(model), lengths, out=np.zeros(len(rows)), where=lengths > 0)
+    against = reference.against_growth(cosines, parameters.d)
     if (
         not against.any()
         or objective.loss(inside.weighted_sum(against / against.sum())) < objective.before
@@ -128,6 +128,7 @@ def _like_large_sites(
         return (objective.loss(parameters.rows[row]) - objective.before) / float(norms[row])
 
     longest = sorted((row for row in peers if norms[row]), key=lambda row: -norms[row])[:_PEERS]
-    usual = np.median([harm(row) for row in longest]) if longest else 0.0
-    allowed = max(0.0, usual) if np.isfinite(usual) else 0.0
+    harms = [value for value in map(harm, longest) if np.isfinite(value)] or [0.0]
+    # While longer still means better, the two kinds differ little: ask for more.
+    allowed = np.median(harms) if np.median(harms) > 0 else min(harms)
     return [row for row in rows if harm(row) <= allowed]

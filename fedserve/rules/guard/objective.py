@@ -16,6 +16,7 @@ class Objective:
         self.model = context.model
         self.backend = backend
         self._order = context.random().spawn(1)[0].permutation(len(self.trainer.strata))
+        self.examples = len(self._order)
         self._position = 0
         self.before = self.trainer.loss(self.model, self._sample(_CHECK_EXAMPLES))
         """The current model's loss, on the examples that `loss` uses by default."""

@@ -10,8 +10,8 @@ _SUSPECT_CHANCE = 0.15
 
 class Mark(StrEnum):
     CLEAN = "."
-    UNUSED = "u"
-    """Admitted, but the fit gave it no weight."""
+    HARMFUL = "h"
+    """Admitted, but the fit found that it raised the loss."""
     OPPOSED = "o"
     """It undid training."""
     GATED = "g"
@@ -19,8 +19,8 @@ class Mark(StrEnum):
     """Over the gate, but it behaved as a site with more data does."""
 
 
-# An honest update is often of no use in one round, so that alone counts for little.
-_SUSPICION = {Mark.GATED: 1.0, Mark.OPPOSED: 1.0, Mark.UNUSED: 0.48}
+# An honest update can be at odds with one round's others, so that alone counts for little.
+_SUSPICION = {Mark.GATED: 1.0, Mark.OPPOSED: 1.0, Mark.HARMFUL: 0.48}
 
 
 def extended(record: str, mark: Mark) -> str:

@@ -15,6 +15,7 @@ from fedserve.rules.base import RoundContext, Trainer
 _LARGEST_SLICE = 2000
 _LONGEST_REUSE = 8
 _REMEMBERED = 4
+_DEVIATIONS = 2.5
 # One slice that happens to be easy must not close the gate.
 _FASTEST_FALL = 0.75
 # Sizes this close count as equal. Beyond that, the measured power law is given some slack.
@@ -49,13 +50,12 @@ class Reference:
         power = 0.5 if self.power is None else self.power
         return self.norm * relative ** (power + _SLACK * np.sign(relative - 1))
 
-    def growth(self) -> float:
-        """How honest training turns relative to the model, or 0 if it shows no steady sign."""
-        if not self.growths:
-            return 0.0
-        cosines = np.array(self.growths)
-        mean = float(cosines.mean())
-        return mean if (cosines * np.sign(mean)).min() > abs(mean) / 3 else 0.0
+    def against_growth(self, cosines: Floats, columns: int) -> NDArray[np.bool_]:
+        """Which cosines with the model have the other sign from the server's, beyond chance."""
+        own = np.array(self.growths)
+        usual = abs(own.mean())
+        spread = max(own.std(ddof=1), usual / 2, 1 / math.sqrt(columns))
+        return np.sign(own.mean()) * cosines < min(0, usual - _DEVIATIONS * spread)
 
     def refresh(self, context: RoundContext, backend: Backend, sizes: Floats) -> None:
         """Measures again: every round at first, and less often as training settles."""
@@ -90,7 +90,7 @@ class Reference:
         self.norm = max(balanced.norm, float(floor))
         self.buffer_norm = max(balanced.buffer_norm, lopsided.buffer_norm)
         self.skews = [*self.skews, lopsided.norm / self.norm][-_REMEMBERED:]
-        self.growths = [*self.growths, balanced.growth, lopsided.growth][-_REMEMBERED:]
+        self.growths = [*self.growths, balanced.growth, lopsided.growth][-2 * _REMEMBERED :]
         self.due = context.number + min(max(1, context.number // 3), _LONGEST_REUSE)
 
 

@@ -19,7 +19,6 @@ from fedserve.rules.parameters import number, whole
 from fedserve.rules.trusted import client_sizes, mix, parameters_of
 
 _IDLE_ROUNDS_BEFORE_ALERT = 3
-_UNUSED_BELOW = 0.05
 
 
 class Guard(Rule):
@@ -92,7 +91,7 @@ class Guard(Rule):
         reference: Reference,
         objective: Objective,
     ) -> tuple[Vector, Floats]:
-        """The update, and every row's weight in it. Marks the rows that the fit has no use for."""
+        """The update, and every row's weight in it. Marks the rows that the fit finds harmful."""
         rows = screening.admitted
         admitted = updates.take(rows)
         parameters = parameters_of(admitted, context)
@@ -105,17 +104,19 @@ class Guard(Rule):
                 reference.buffer_norm,
                 objective,
             )
-        shares = fit_shares(
+        shares, harmful = fit_shares(
             parameters, shrink, buffers(start) if buffers else None, start, objective, self.steps
         )
         update = mix(parameters, shares * shrink, buffers(shares) if buffers else None)
-        length = step_length(update, objective)
+        progress = context.notes.get("progress", 0.0)
+        length, saved = step_length(update, objective, progress)
+        context.notes["progress"] = progress + saved
 
         weights = np.zeros(updates.n)
         weights[rows] = shares * shrink * length
-        for row, kept in zip(rows, shares / start, strict=True):
-            if kept < _UNUSED_BELOW and screening.marks[row] is Mark.CLEAN:
-                screening.marks[row] = Mark.UNUSED
+        for row in np.compress(harmful, rows):
+            if screening.marks[row] is Mark.CLEAN:
+                screening.marks[row] = Mark.HARMFUL
         return update * np.float32(length), weights
 
 
