@@ -1,11 +1,11 @@
 """Reads TOML files into validated settings, with one-line errors."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from fedserve.errors import ConfigError, unknown_choice
 
@@ -39,6 +39,14 @@ class Settings(BaseModel):
                 if key not in keys:
                     raise unknown_choice("key", key, keys)
         return given
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ConfigError(f"needs a number, not {str(given).lower()}")
+        return value
 
     @classmethod
     def parse(cls, given: Any, source: object = "") -> Self:

@@ -1,0 +1,185 @@
+import json
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedserve.errors import UpdateRefused
+from fedserve.rounds.assignments import Policy, Update
+from fedserve.rounds.examples import capped_examples
+from fedserve.rounds.machine import RoundMachine
+from fedserve.rounds.sampling import sample
+
+
+def machine(present="abc", **policy):
+    defaults = {"clients_per_round": 3, "quorum": 2, "deadline_seconds": 100}
+    made = RoundMachine(Policy(**defaults | policy, start_wait_seconds=5, idle_seconds=30))
+    for client in present:
+        made.presence.seen(client, 0)
+    return made
+
+
+def deliver(m, client, number=None):
+    m.check_due(client, number or m.number, m.work_for(client).model_hash)
+    lease = m.begin_upload(client)
+    m.accept(lease, Update(examples=1, checksum=7))
+    return lease
+
+
+def statuses(closed):
+    return {record.client_id: record.status for record in closed.records}
+
+
+def test_opens_at_once_when_full_and_after_a_wait_with_a_quorum():
+    assert machine("abc").ready_to_open(0)
+    assert not machine("a").ready_to_open(20)
+    short = machine("ab")
+    assert [short.ready_to_open(now) for now in (0, 4.9, 5)] == [False, False, True]
+
+
+def test_the_wait_is_not_repeated_while_turnout_holds():
+    m = machine("ab")
+    m.open(5, 0, "m0", {})
+    deliver(m, "a"), deliver(m, "b")
+    m.settle(m.close(6))
+    assert m.ready_to_open(6)
+
+
+def test_clients_that_stop_polling_expire():
+    m = machine("abc")
+    m.presence.seen("a", 25)
+    assert not m.ready_to_open(31)
+    assert list(m.presence) == ["a"]
+
+
+def test_a_quorum_alone_does_not_close_a_round():
+    m = machine()
+    m.open(0, 0, "m0", {})
+    deliver(m, "c"), deliver(m, "a")
+    assert m.awaited() == ["b"]
+    assert not m.ready_to_close(99)
+    assert m.ready_to_close(100)
+    closed = m.close(100)
+    assert [entry.record.client_id for entry in closed.entries] == ["a", "c"]
+    assert (closed.shortfall, statuses(closed)["b"]) == (None, "missing")
+    assert "b" not in m.presence
+
+
+def test_declines_and_refusals_close_the_round_and_it_falls_short():
+    m = machine()
+    m.open(0, 0, "m0", {})
+    deliver(m, "a")
+    assert m.drop("b", 1, "declined", "busy") and m.drop("c", 1, "refused", "NaN")
+    assert not m.drop("a", 1, "declined", "too late to take it back")
+    assert m.ready_to_close(1)
+    assert "min_clients is 2" in m.close(1).shortfall
+
+
+@pytest.mark.parametrize(
+    ("client", "number", "model", "code"),
+    [
+        ("z", 1, "m0", "late"),
+        ("b", 2, "m0", "late"),
+        ("b", 1, "x", "late"),
+        ("a", 1, "m0", "duplicate"),
+    ],
+)
+def test_uploads_that_are_not_due(client, number, model, code):
+    m = machine()
+    m.open(0, 0, "m0", {})
+    deliver(m, "a")
+    with pytest.raises(UpdateRefused) as refusal:
+        m.check_due(client, number, model)
+    assert refusal.value.code == code
+
+
+def test_a_newer_upload_takes_over_and_the_older_cannot_free_its_row():
+    m = machine()
+    m.open(0, 0, "m0", {})
+    old, new = m.begin_upload("a"), m.begin_upload("a")
+    m.abort_upload(old)
+    assert (old.valid, new.valid) == (False, True)
+    assert m.begin_upload("b").slot != new.slot
+
+
+@pytest.mark.parametrize(("delay", "joins"), [(1, True), (2, True), (3, False)])
+def test_staleness_is_bounded(delay, joins):
+    m = machine(max_staleness=2)
+    m.open(0, 0, "m0", {})
+    m.work_for("c").working = True
+    for version in range(1, delay + 1):
+        deliver(m, "a"), deliver(m, "b")
+        m.settle(m.close(0))
+        assert m.open(0, version, f"m{version}", {}) == ["a", "b"]
+    assert (m.work_for("c") is not None) == joins
+    if joins:
+        deliver(m, "c", number=1)
+        assert m.close(0).entries[0].record.staleness == delay
+
+
+def test_a_snapshot_restores_the_open_round():
+    m = machine("abcdefg")
+    selected = m.open(0, 0, "m0", {})
+    deliver(m, selected[0])
+    restored = machine("")
+    restored.restore(json.loads(json.dumps(m.snapshot())), 50, 0, "m0")
+    assert (restored.number, restored.awaited()) == (1, selected)
+    assert restored.seconds_left(50) == 100
+
+
+ACTIONS = ["begin", "accept", "abort", "decline", "expel", "close", "advance", "advance"]
+
+
+@pytest.mark.parametrize(
+    "policy", [{}, {"max_staleness": 2}, {"max_staleness": 3, "buffer_size": 2}], ids=str
+)
+@given(random=st.randoms(use_true_random=True))
+def test_no_row_is_shared_and_no_update_counts_twice(policy, random):
+    m, leases, closed, counted, owner = machine("", **policy), [], None, Counter(), {}
+    for _ in range(600):
+        action, client = random.choice(ACTIONS), random.choice("abcdefgh")
+        m.presence.seen(client, 0)
+        held, lease = m.work_for(client), random.choice(leases[-4:]) if leases else None
+        if action == "begin" and held:
+            leases.append(m.begin_upload(client))
+            owner[leases[-1].slot] = leases[-1].assignment
+        elif action == "accept" and lease and lease.valid:
+            m.accept(lease, Update(examples=1, checksum=id(lease.assignment)))
+        elif action == "abort" and lease:
+            m.abort_upload(lease)
+        elif action == "decline" and held and random.random() < 0.3:
+            m.drop(client, held.round, "declined", "")
+        elif action == "expel" and random.random() < 0.1:
+            m.expel(client, "")
+        elif m.ready_to_close(0) or (action == "close" and m.phase == "open" and client == "a"):
+            closed = m.close(0)
+        elif action == "advance" and m.phase == "closed":
+            for entry in closed.entries:
+                assert entry.update.checksum == id(owner[entry.slot])
+                counted[owner[entry.slot]] += 1
+            m.settle(closed)
+        elif action == "advance":
+            m.open(0, m.number, "m", {}) if m.phase == "waiting" else m.top_up(0, {})
+    assert set(counted.values()) <= {1}
+    assert m.number > 1
+
+
+def test_sampling_depends_on_seed_and_round_but_not_on_arrival():
+    clients = [f"c{index}" for index in range(100)]
+    drawn = sample(clients, 10, 0, 1, {})
+    assert len(set(drawn)) == 10
+    assert drawn == sample(reversed(clients), 10, 0, 1, {})
+    assert drawn != sample(clients, 10, 1, 1, {}) and drawn != sample(clients, 10, 0, 2, {})
+
+
+def test_sampling_follows_weights_without_starving_anyone():
+    drawn = Counter(sample("abc", 1, 0, number, {"a": 0.1})[0] for number in range(4200))
+    assert drawn["a"] == pytest.approx(200, abs=50)
+    assert drawn["b"] == pytest.approx(2000, abs=130)
+
+
+def test_example_counts_are_capped_by_enrolment_or_by_the_median():
+    claims = [(100, None), (100, None), (120, None), (10**9, None), (10**9, 5000)]
+    updates = [Update(count, 0, enrolled_examples=enrolled) for count, enrolled in claims]
+    assert capped_examples(updates) == [100, 100, 120, 1200, 5000]
