@@ -159,6 +159,9 @@ class Backend(ABC):
     ) -> RowStore:
         """Room for a round. Past the budget (bytes) it spills to disk or raises `DeviceError`."""
 
+    def require_room(self, rows: int, columns: int) -> None:  # noqa: B027
+        """Raises `DeviceError` if a device cannot hold this many rows beside a round's vectors."""
+
     @abstractmethod
     def first_non_finite(self, vector: Vector) -> int | None:
         """The index of the first NaN or infinity."""

@@ -85,7 +85,7 @@ class RoundMachine:
 
     def top_up(self, now: float, weights: Mapping[str, float]) -> list[str]:
         """In buffered mode, gives work to idle clients whenever too few are training."""
-        if self.phase != "open" or not self.policy.buffer_size or self._buffer_is_full():
+        if self.phase != "open" or not self.policy.buffer_size:
             return []
         self.presence.expire(now)
         return self._assign(weights)
@@ -94,7 +94,7 @@ class RoundMachine:
         count = self.policy.clients_per_round
         if self.policy.buffer_size:
             count -= len(self._assignments) - len(self._accepted)
-        if count <= 0:
+        if count <= 0 or self._buffer_is_full():
             return []
         population = self.presence if self._roster is None else self._roster
         idle = (c for c in population if c not in self._assignments and c not in self._dropped)
@@ -194,6 +194,9 @@ class RoundMachine:
 
     def close(self, now: float) -> ClosedRound:
         self.phase = "closed"
+        for client in list(self._accepted):  # a full buffer leaves updates for later rounds
+            if self.number - self._assignments[client].round > self.policy.max_staleness:
+                self.expel(client, "the update grew too stale in the buffer")
         entries = []
         for client in sorted(list(self._accepted)[: self.policy.buffer_size]):
             entry = self._accepted.pop(client)

@@ -86,7 +86,8 @@ def make_plan(config: RunConfig, server: ServerConfig, embedding: Embedding) -> 
     )
     meaning = config.model_dump(mode="json", exclude=_ADJUSTABLE)
     meaning.update(rule=rule_name, config=training)
-    if config.weights:  # the file may move, but not change
+    meaning["task_params"].pop("data_dir", None)  # data may move
+    if config.weights:  # so may this file, but it may not change
         meaning["weights"] = f"a file with checksum {checksum(task.model)}"
     return Plan(config, layout, backend, validator, rule, policy, training, meaning), task.model
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from fedserve.config import RunConfig
 from fedserve.errors import ConfigError, StateError
 from fedserve.server.plan import Plan
 from fedserve.store.directory import DATABASE
@@ -36,7 +37,9 @@ def open_store(folder: Path, plan: Plan, model: Any, origin: str, disk: Disk) ->
 
 
 def _differences(store: RunWriter, plan: Plan) -> list[str]:
-    before = _flat(store.fact("meaning"))
+    # A setting that the stored run does not mention did not exist yet, and so had its default.
+    stored = _flat(RunConfig().model_dump(mode="json")) | _flat(store.fact("meaning"))
+    before = {key: value for key, value in stored.items() if key.split(".")[0] in plan.meaning}
     after = _flat(json.loads(json.dumps(plan.meaning)))
     for described, layout in (
         (before, Layout.from_json(store.fact("layout"))),

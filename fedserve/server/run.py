@@ -66,6 +66,7 @@ class Run:
         self._setbacks = 0
         self._not_before = 0.0
         self._retry_load = False
+        self._fault: Exception | None = None
 
     @property
     def live(self) -> tuple[RoundMachine, Aggregator]:
@@ -140,6 +141,12 @@ class Run:
         self.log.error("failed: %s; %s", self.error, advice, exc_info=None if expected else error)
         await self._unload()
 
+    def report(self, error: Exception) -> CallRefused:
+        """For a fault outside the driver, such as a device's. Returns what to tell the caller."""
+        self._fault = error
+        self.changed.set()
+        return CallRefused(grpc.StatusCode.UNAVAILABLE, f"run {self.name} has failed for now")
+
     def _back_off(self) -> None:
         self._setbacks += 1
         pause = 0.05 * 2 ** min(self._setbacks, 10)
@@ -161,6 +168,9 @@ class Run:
                 await self.fail(error)
 
     async def _advance(self, may_open: bool) -> None:
+        fault, self._fault = self._fault, None
+        if fault and self._live:
+            raise fault
         if self._live is None:
             if self._retry_load and may_open:
                 await self.load()

@@ -183,3 +183,15 @@ def test_example_counts_are_capped_by_enrolment_or_by_the_median():
     claims = [(100, None), (100, None), (120, None), (10**9, None), (10**9, 5000)]
     updates = [Update(count, 0, enrolled_examples=enrolled) for count, enrolled in claims]
     assert capped_examples(updates) == [100, 100, 120, 1200, 5000]
+
+
+def test_a_backlog_in_the_buffer_stops_new_work_and_respects_the_staleness_bound():
+    m = machine("abcdefghijklmnop", clients_per_round=8, buffer_size=2, max_staleness=2)
+    for client in m.open(0, 0, "m", {}):
+        deliver(m, client)
+    used = []
+    for version in range(1, 5):
+        m.settle(closed := m.close(0))
+        used += [entry.record.staleness for entry in closed.entries]
+        assert version == 4 or m.open(0, version, "m", {}) == []
+    assert used == [0, 0, 1, 1, 2, 2]
