@@ -116,11 +116,15 @@ class ServerConfig(Settings):
     listen: Address = "127.0.0.1:7040"
     http: Address | Literal[False] | None = None
     """Default: loopback, on the port after `listen`'s."""
+    http_hosts: list[str] = []
+    """Further names by which the HTTP port may be reached."""
     state_dir: Path = Path("state")
     device: Device = "auto"
     threads: PositiveInt | None = None
     memory_budget_mb: PositiveInt | None = None
     allowed_tasks: list[str] = []
+    allowed_paths: list[Path] = []
+    """Where a run that an operator starts may read."""
     limits: Limits = Limits()
 
 
@@ -145,6 +149,10 @@ def load_config(path: Path) -> Config:
     """Paths in the file count from its own folder, so the working directory does not matter."""
     config = Config.parse(read_toml(path), path)
     folder = path.resolve().parent
-    server = config.server.model_copy(update={"state_dir": folder / config.server.state_dir})
+    paths = {
+        "state_dir": folder / config.server.state_dir,
+        "allowed_paths": [folder / allowed for allowed in config.server.allowed_paths],
+    }
+    server = config.server.model_copy(update=paths)
     runs = [run.relative_to(folder) for run in config.run]
     return config.model_copy(update={"server": server, "run": runs})

@@ -1,30 +1,39 @@
 """`fedserve serve`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedserve.cli.place import DEFAULT_CONFIG
+
+LogFormat = StrEnum("LogFormat", ["text", "json"])
+LogLevel = StrEnum("LogLevel", ["debug", "info", "warning", "error"])
+
 
 def serve(
-    config: Annotated[Path, typer.Argument(help="The TOML file with [server] and [run].")],
+    config: Annotated[
+        Path, typer.Argument(help="The TOML file with [server] and [run].")
+    ] = DEFAULT_CONFIG,
     exit_when_done: Annotated[
         bool, typer.Option("--exit-when-done", help="Exit once every run is over.")
     ] = False,
+    log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.text,
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.info,
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C. The same command resumes after a crash.
 
-    Example: fedserve serve fedserve.toml
+    Example: fedserve serve fedserve.toml --log-format json
     """
     import asyncio
-    import logging
     import sys
 
     from fedserve.config import load_config
+    from fedserve.server.logs import configure_logging
     from fedserve.server.process import serve_until_signalled
 
     settings = load_config(config)
     sys.path.append(str(config.resolve().parent))  # a task's module may lie beside the config
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("fedserve").setLevel(logging.INFO)
+    configure_logging(log_format is LogFormat.json, log_level)
     asyncio.run(serve_until_signalled(settings, exit_when_done))

@@ -5,17 +5,20 @@ from typing import Annotated
 
 import typer
 
-StateDir = Annotated[Path, typer.Argument(help="The server's state directory.")]
-RunName = Annotated[str | None, typer.Option("--run", help="Needed if there are several runs.")]
+from fedserve.cli.output import print_json
+from fedserve.cli.place import JsonFlag, RunOption, locate
+
+StateDir = Annotated[Path, typer.Argument(help="The server's state directory or config file.")]
 
 
 def export(
     state_dir: StateDir,
     model: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
-    run: RunName = None,
+    run: RunOption = None,
     number: Annotated[
         int | None, typer.Option("--round", help="A kept round instead of the latest.")
     ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write the latest committed model. The server may be running.
 
@@ -24,22 +27,27 @@ def export(
     from fedserve.store.directory import find_run
     from fedserve.store.export import export_model
 
-    number = export_model(find_run(state_dir, run), model, number)
-    typer.echo(f"wrote the model of round {number} to {model}")
+    folder = find_run(locate(state_dir).state_dir, run)
+    number = export_model(folder, model, number)
+    if as_json:
+        print_json({"version": 1, "run": folder.name, "round": number, "file": str(model)})
+    else:
+        typer.echo(f"wrote the model of round {number} to {model}")
 
 
 def rollback(
     state_dir: StateDir,
     number: Annotated[int, typer.Option("--round", "--to", help="The kept round to return to.")],
-    run: RunName = None,
+    run: RunOption = None,
 ) -> None:
-    """Return a run to a kept round, with its rule's and optimiser's state. Stop the server first.
+    """Return a run to a kept round. The rule's and optimiser's state follow. Stop the server first.
 
     Example: fedserve rollback state --round 41
     """
     from fedserve.store.directory import find_run, lock
     from fedserve.store.writer import RunWriter
 
+    state_dir = locate(state_dir).state_dir
     folder = find_run(state_dir, run)
     with lock(state_dir), RunWriter(folder) as store:
         store.rollback(number, f"the operator returned to round {number}")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from os import PathLike
 from typing import Any, Self
 
 import grpc
@@ -11,11 +12,12 @@ from fedserve.client.connection import Connection
 from fedserve.client.retry import NotOnOffer
 from fedserve.client.round import Round
 from fedserve.client.session import Session
-from fedserve.errors import ConnectionFailed, FedserveError, UpdateRefused
+from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, UpdateRefused
 from fedserve.names import check_name, one_line
 from fedserve.tensors.access import load_into, named_tensors
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
+from fedserve.wire.credentials import Credentials
 
 log = logging.getLogger("fedserve")
 
@@ -23,21 +25,31 @@ log = logging.getLogger("fedserve")
 class Client:
     """A site in a run.
 
-    `run` is needed only if the server hosts several. The client waits for an absent server
-    for `patience_seconds`, or by default for ever.
+    An enrolled site needs only its `credentials` file, whose address `address` overrides. Without
+    one, give the `address` of a server on this machine and a `client_id`. `run` is needed only if
+    several are open to the site. The client waits for an absent server for `patience_seconds`, or
+    by default for ever.
     """
 
     def __init__(
         self,
-        address: str | Connection,
-        client_id: str,
+        address: str | Connection | None = None,
+        client_id: str | None = None,
         *,
+        credentials: str | PathLike[str] | None = None,
         run: str = "",
         patience_seconds: float | None = None,
     ) -> None:
+        enrolled = None if credentials is None else Credentials.load(credentials)
+        if enrolled:
+            address, client_id = address or enrolled.address, client_id or enrolled.name
+        if address is None or client_id is None:
+            raise ConfigError('a Client needs credentials="FILE", or an address and a client_id')
         self._caller = pb.Caller(run=run, client_id=check_name("client id", client_id))
         self._owns_connection = not isinstance(address, Connection)
-        self._connection = address if isinstance(address, Connection) else Connection(address)
+        self._connection = (
+            address if isinstance(address, Connection) else Connection(address, enrolled)
+        )
         self._patience = patience_seconds
         self._session: Session | None = None
         self._round: Round | None = None
@@ -70,7 +82,7 @@ class Client:
 
     def receive(self, model: Any) -> Round | None:
         """Waits until this client is selected, and loads `model`. None once the run is over."""
-        session = self._join(model)
+        session, refused = self._join(model), None
         while True:
             news = session.poll()
             if news.HasField("finished"):
@@ -85,7 +97,9 @@ class Client:
             try:
                 start = self._load(session, model, news.assignment.model_hash)
             except NotOnOffer as error:
-                session.decline(news.assignment.round, str(error))
+                if refused == news.assignment:  # once may be a restart, which reopens the round
+                    session.decline(news.assignment.round, str(error))
+                refused = news.assignment
                 continue
             self._round = Round(session, news.assignment, model, start)
             return self._round

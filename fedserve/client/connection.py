@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import grpc
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fedserve.client.channel import Channel
 from fedserve.errors import FedserveError
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.addresses import is_loopback, split_address
 from fedserve.wire.chunks import bare_chunk
-from fedserve.wire.options import CLIENT_OPTIONS, MAX_POLL_SECONDS, SERVICE
+from fedserve.wire.credentials import Credentials
+from fedserve.wire.options import MAX_POLL_SECONDS, SERVICE
 
 _CALL_SECONDS = 30
 
@@ -26,21 +27,19 @@ class DamagedDownload(FedserveError):
 class Connection:
     """Many clients may share one, from any thread of the process that made it."""
 
-    def __init__(self, address: str) -> None:
-        host, _ = split_address(address)
-        self.address = address
+    def __init__(self, address: str, credentials: Credentials | None = None) -> None:
+        self.channel = Channel(address, credentials)
         self._pid = os.getpid()
-        options = [*CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(host)))]
-        self._channel = grpc.insecure_channel(address, options)
 
     def close(self) -> None:
         if self._pid == os.getpid():
-            self._channel.close()
+            self.channel.grpc.close()
 
     def _method(self, kind: str, name: str) -> Any:
         if self._pid != os.getpid():
             raise FedserveError("a client works only in the process that made it, not after a fork")
-        return getattr(self._channel, kind)(f"/{SERVICE}/{name}")
+        method = getattr(self.channel.grpc, kind)(f"/{SERVICE}/{name}")
+        return partial(method, metadata=self.channel.metadata)
 
     def _unary(self, name: str, request: Any, timeout: float = _CALL_SECONDS) -> bytes:
         return bytes(self._method("unary_unary", name)(request.SerializeToString(), timeout))

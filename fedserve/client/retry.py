@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import grpc
 
+from fedserve.client.channel import Channel
 from fedserve.client.connection import DamagedDownload
 from fedserve.errors import ConnectionFailed, FedserveError
 from fedserve.wire.options import RETRY_AFTER_KEY
@@ -31,7 +32,8 @@ class NotOnOffer(FedserveError):
     """The round moved on before its model could be fetched."""
 
 
-def retrying(call: Callable[[], T], address: str, patience_seconds: float | None) -> T:
+def retrying(call: Callable[[], T], channel: Channel, patience_seconds: float | None) -> T:
+    address = channel.address
     pause, failing_since = _FIRST_PAUSE, None
     while True:
         asked_pause = 0.0
@@ -45,6 +47,8 @@ def retrying(call: Callable[[], T], address: str, patience_seconds: float | None
                 raise NotOnOffer(cause) from None
             if error.code() in _HOPELESS:
                 raise ConnectionFailed(f"{address} refused the call: {cause}") from None
+            if fault := channel.lasting_fault(error):
+                raise ConnectionFailed(f"cannot connect to {address}: {fault}") from None
             asked_pause = int(dict(error.trailing_metadata() or ()).get(RETRY_AFTER_KEY, 0)) / 1000
         if failing_since is None:
             failing_since = time.monotonic()

@@ -23,7 +23,7 @@ class Session:
         self.layout = from_messages(self.description.tensors)
 
     def _retrying(self, call: Callable[[], T]) -> T:
-        return retrying(call, self.connection.address, self.patience)
+        return retrying(call, self.connection.channel, self.patience)
 
     def config(self) -> dict[str, Any]:
         return dict(json.loads(self.description.config_json))

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import random
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from fedserve.names import one_line
+from fedserve.server.calls import Calls
 from fedserve.server.gate import Gate
 from fedserve.server.hub import Hub
 from fedserve.server.refusals import CallRefused, busy, parse
@@ -18,7 +19,7 @@ from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.layouts import to_messages
 from fedserve.wire.options import MAX_POLL_SECONDS, SERVICE
 
-Handler = Callable[[Any, Any], Awaitable[Any]]
+_jitter = random.Random()  # not the global generator, which a task may have seeded
 
 
 class Federation:
@@ -27,38 +28,16 @@ class Federation:
         self._transfers = Transfers(gate, self._limits)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Requests arrive as bytes: chunks skip the parser, and garbage gets a proper answer."""
-        unary: dict[str, Handler] = {
-            "Describe": self._describe,
-            "Poll": self._poll,
-            "Decline": self._decline,
-            "Leave": self._leave,
-        }
+        calls = Calls(self._hub, self._gate, "site")
         methods = {
-            name: grpc.unary_unary_rpc_method_handler(self._answering(call), None, _serialize)
-            for name, call in unary.items()
+            "Describe": calls.unary(self._describe),
+            "Poll": calls.unary(self._poll),
+            "Decline": calls.unary(self._decline),
+            "Leave": calls.unary(self._leave),
+            "Download": calls.sending(self._transfers.download),
+            "Upload": calls.receiving(self._transfers.upload),
         }
-        methods["Download"] = grpc.unary_stream_rpc_method_handler(
-            self._answering(self._transfers.download)
-        )
-        methods["Upload"] = grpc.stream_unary_rpc_method_handler(
-            self._answering(self._transfers.upload), None, _serialize
-        )
         return grpc.method_handlers_generic_handler(SERVICE, methods)
-
-    def _answering(self, call: Handler) -> Handler:
-        async def answer(request: Any, context: Any) -> Any:
-            try:
-                return await call(request, context)
-            except CallRefused as refusal:
-                status, message, metadata = refusal.status, str(refusal), refusal.metadata
-            except TimeoutError:
-                status, metadata = grpc.StatusCode.DEADLINE_EXCEEDED, ()
-                message = f"the transfer made no progress for {self._limits.stall_seconds:g} s"
-            self._hub.refused_calls[status.name.lower()] += 1
-            await context.abort(status, message, metadata)
-
-        return answer
 
     async def _describe(self, message: bytes, context: Any) -> pb.DescribeResponse:
         site = self._gate.admit(context, parse(pb.DescribeRequest, message).caller)
@@ -87,8 +66,10 @@ class Federation:
             run.changed.set()
         presence.seen(client, now)
         if not (run.over or machine.work_for(client)):
+            # Clients that came together must not all come back together, again and again.
+            seconds = min(MAX_POLL_SECONDS, self._limits.idle_seconds / 3) * _jitter.uniform(0.6, 1)
             try:
-                await run.polls.wait(client, min(MAX_POLL_SECONDS, self._limits.idle_seconds / 3))
+                await run.polls.wait(client, seconds)
             except asyncio.CancelledError:  # its connection broke: do not select it now
                 if client not in run.polls:
                     presence.forget(client)
@@ -133,7 +114,3 @@ def _news(run: Run, client: str) -> pb.PollResponse:
             assignment=pb.Assignment(round=held.round, model_hash=held.model_hash)
         )
     return pb.PollResponse()
-
-
-def _serialize(message: Any) -> bytes:
-    return bytes(message.SerializeToString())

@@ -1,16 +1,30 @@
 """Decides who a caller is, and which run it may use."""
 
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 
-from fedserve.errors import ConfigError
+from fedserve.access.files import fingerprint
+from fedserve.access.members import Member, hash_token, read_members, register_path
+from fedserve.errors import ConfigError, StateError, unknown_choice
 from fedserve.names import check_name
+from fedserve.rounds.machine import RoundMachine
 from fedserve.server.hub import Hub
-from fedserve.server.refusals import CallRefused, malformed
+from fedserve.server.refusals import CallRefused, busy, malformed
 from fedserve.server.run import Run
+from fedserve.wire.credentials import TOKEN_KEY, TOKEN_PREFIX
 from fedserve.wire.federation_pb2 import Caller
+
+log = logging.getLogger("fedserve")
+
+MAX_CALLS_PER_CREDENTIAL = 64
+_Code = grpc.StatusCode
 
 
 @dataclass(frozen=True)
@@ -21,21 +35,167 @@ class Site:
 
 
 class Gate:
-    def __init__(self, hub: Hub) -> None:
+    """Callers without a token get in only on plaintext loopback, until a site is enrolled.
+
+    Make it before the hub has runs, whose stored assignments would else pass for strangers'.
+    """
+
+    def __init__(self, hub: Hub, secure: bool) -> None:
         self._hub = hub
+        self._path = register_path(hub.config.state_dir)
+        self._read_at: object = "never"
+        self._damaged = False
+        self._by_name: dict[str, Member] = {}
+        self._by_hash: dict[str, Member] = {}
+        self._calls: dict[str, set[asyncio.Timeout]] = {}  # by token hash; "" for no token
+        self._swept: WeakSet[RoundMachine] = WeakSet()
+        self.needs_token = secure
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Acts on any change to the register. Every call checks, so none is let in on old news."""
+        if (current := fingerprint(self._path)) == self._read_at:
+            return
+        self._read_at = current
+        try:
+            members = read_members(self._hub.config.state_dir)
+        except StateError as error:
+            log.error("%s; until then every call is refused", error)
+            self._damaged = True
+            return
+        before, self._by_name, self._damaged = self._by_name, members, False
+        self._by_hash = {member.token_hash: member for member in members.values()}
+        if not self.needs_token and any(member.role == "site" for member in members.values()):
+            self.needs_token = True
+            self._shut_out_unenrolled()
+        for name, old in before.items():
+            if members.get(name) != old:
+                self._withdraw(old)
+
+    def _shut_out_unenrolled(self) -> None:
+        self._cut_calls("")
+        for run, machine in self._machines():
+            machine.expel_all("the server now admits only enrolled sites")
+            for client in list(machine.presence):
+                machine.presence.forget(client)
+            run.changed.set()
+
+    def _withdraw(self, old: Member) -> None:
+        """Takes away whatever `old` allowed and its successor does not."""
+        new = self._by_hash.get(old.token_hash)
+        revoked = new is None or new.revoked_at is not None
+        lost = [
+            (run, machine)
+            for run, machine in self._machines()
+            if old.may_join(run.name) and not (new and new.may_join(run.name))
+        ]
+        for run, machine in lost:
+            _evict(run, machine, old.name)
+        if revoked or lost:
+            self._cut_calls(old.token_hash)
+        if revoked and old.revoked_at is None:
+            log.warning("%s %s is revoked", old.role, old.name)
+
+    def sweep(self) -> None:
+        """A run loaded from disk may still await sites that have been revoked since."""
+        self.refresh()
+        for run, machine in self._machines():
+            if machine in self._swept or self._damaged:
+                continue
+            self._swept.add(machine)
+            for client in machine.awaited() if self.needs_token else ():
+                if not self._entitled(client, run):
+                    _evict(run, machine, client)
+
+    def _machines(self) -> list[tuple[Run, RoundMachine]]:
+        return [(run, live[0]) for run in self._hub.runs.values() if (live := self._hub.live(run))]
+
+    def _cut_calls(self, token_hash: str) -> None:
+        for call in self._calls.get(token_hash, ()):
+            if not call.expired():
+                call.reschedule(0)
+
+    def identify(self, context: Any) -> Member | None:
+        """The holder of the call's token; None for a caller that has none and needs none."""
+        self.refresh()
+        if self._damaged:
+            raise CallRefused(_Code.UNAVAILABLE, "the server cannot read its enrolled sites")
+        values = [value for key, value in context.invocation_metadata() or () if key == TOKEN_KEY]
+        if not values and not self.needs_token:
+            return None
+        if not values:
+            raise CallRefused(
+                _Code.UNAUTHENTICATED,
+                "only enrolled sites are admitted; use the credentials file from `fedserve enrol`",
+            )
+        member = self._by_hash.get(hash_token(values[0].removeprefix(TOKEN_PREFIX)))
+        if member is None:
+            raise CallRefused(_Code.UNAUTHENTICATED, "this server does not know these credentials")
+        if member.revoked_at is not None:
+            raise CallRefused(_Code.UNAUTHENTICATED, f"{member.name}'s credentials are revoked")
+        return member
+
+    @contextmanager
+    def watching(self, member: Member | None, call: asyncio.Timeout) -> Iterator[None]:
+        """Counts an open call, and makes `call` expire if its caller loses any access."""
+        key = member.token_hash if member else ""
+        calls = self._calls.setdefault(key, set())
+        if member and len(calls) >= MAX_CALLS_PER_CREDENTIAL:
+            raise busy(f"{member.name} has {len(calls)} calls open", 1000)
+        calls.add(call)
+        try:
+            yield
+        finally:
+            calls.remove(call)
+            if not calls:
+                del self._calls[key]
+            if call.when() is not None:  # in ending, the call may have marked its caller present
+                self._forget_unentitled(member)
+
+    def _forget_unentitled(self, member: Member | None) -> None:
+        for run, machine in self._machines():
+            for client in [member.name] if member else list(machine.presence):
+                if not self._entitled(client, run):
+                    machine.presence.forget(client)
+
+    def _entitled(self, client: str, run: Run) -> bool:
+        return client in self._by_name and self._by_name[client].may_join(run.name)
 
     def admit(self, context: Any, caller: Caller) -> Site:
-        try:
-            client_id = check_name("client id", caller.client_id)
-        except ConfigError as error:
-            raise malformed(str(error)) from None
-        runs = self._hub.runs
-        if not runs:
-            raise CallRefused(grpc.StatusCode.UNAVAILABLE, "the server has no run yet")
-        if not caller.run and len(runs) > 1:
-            raise malformed(f"name one of the server's runs: {', '.join(sorted(runs))}")
-        try:
-            run = self._hub.find(caller.run or next(iter(runs)))
-        except ConfigError as error:
-            raise CallRefused(grpc.StatusCode.NOT_FOUND, str(error)) from None
-        return Site(run, client_id, (run.embedding.roster or {}).get(client_id))
+        if (member := self.identify(context)) is None:
+            try:
+                client_id = check_name("client id", caller.client_id)
+            except ConfigError as error:
+                raise malformed(str(error)) from None
+            run = self._choose_run(caller.run, list(self._hub.runs))
+            return Site(run, client_id, (run.embedding.roster or {}).get(client_id))
+        if caller.client_id not in ("", member.name):
+            raise CallRefused(
+                _Code.PERMISSION_DENIED,
+                f"these credentials are {member.name}'s, not {caller.client_id[:40]!r}'s",
+            )
+        if caller.run and not member.may_join(caller.run):
+            raise CallRefused(
+                _Code.PERMISSION_DENIED, f"{member.name} is not enrolled in run {caller.run[:40]!r}"
+            )
+        open_to_it = [name for name in self._hub.runs if member.may_join(name)]
+        wanted = [caller.run] if caller.run else member.runs
+        if member.runs and wanted and not any(name in open_to_it for name in wanted):
+            raise CallRefused(_Code.UNAVAILABLE, f"run {wanted[0]} has not been started yet")
+        return Site(self._choose_run(caller.run, open_to_it), member.name, member.examples)
+
+    def _choose_run(self, name: str, choices: list[str]) -> Run:
+        """No message names a run that is closed to the caller."""
+        if not choices:
+            raise CallRefused(_Code.UNAVAILABLE, "the server has no run yet")
+        if not name and len(choices) > 1:
+            raise malformed(f"name one of the server's runs: {', '.join(sorted(choices))}")
+        if name and name not in choices:
+            raise CallRefused(_Code.NOT_FOUND, str(unknown_choice("run", name[:128], choices)))
+        return self._hub.runs[name or choices[0]]
+
+
+def _evict(run: Run, machine: RoundMachine, client: str) -> None:
+    machine.expel(client, "its access was revoked")
+    machine.presence.forget(client)
+    run.changed.set()

@@ -1,6 +1,7 @@
 """A server as the main job of a process."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -18,17 +19,24 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
     with suppress(ValueError, OSError):  # each connected client takes a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signalled = asyncio.Event()
+
+    def begin_shutdown() -> None:
+        signalled.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no worse than a crash, which loses nothing
+        log.info("shutting down; Ctrl-C ends the server at once")
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        asyncio.get_running_loop().add_signal_handler(number, begin_shutdown)
     app = App(config)
     await app.start()
+    gc.collect()
+    gc.freeze()  # else each full collection walks all of torch, and calls wait for it
     endings = [asyncio.create_task(signalled.wait())]
     if exit_when_done:
         endings.append(asyncio.create_task(app.wait_until_done()))
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     for ending in endings:
         ending.cancel()
-    log.info("shutting down")
     await app.stop()
     for run in app.hub.runs.values():
         if exit_when_done and run.state == "failed":

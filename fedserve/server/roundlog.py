@@ -1,9 +1,14 @@
 """The log's summary of each round."""
 
+import logging
+
 from fedserve.history import RoundRecord
 from fedserve.server.run import Run
 
+log = logging.getLogger("fedserve")
+
 _MAX_NAMED = 10
+_FIELDS = ("status", "chosen", "validation_score", "estimated_attackers", "seconds")
 
 
 def log_round(run: Run, record: RoundRecord) -> None:
@@ -15,10 +20,14 @@ def log_round(run: Run, record: RoundRecord) -> None:
             parts.append(f"validation {record.validation_score:.4f}")
     else:
         parts.append(str(record.reason))
-    if missing := [client.client_id for client in record.clients if client.status == "missing"]:
-        more = f" and {len(missing) - _MAX_NAMED} more" if len(missing) > _MAX_NAMED else ""
-        parts.append(f"missing {', '.join(missing[:_MAX_NAMED])}{more}")
-    report = run.log.info if record.status == "committed" else run.log.warning
-    report("%s: %s", parts[0], "; ".join(parts[1:]))
+    missing = [client.client_id for client in record.clients if client.status == "missing"]
+    left_out = [c.client_id for c in record.clients if c.status == "accepted" and c.reason]
+    for label, names in (("missing", missing), ("left out", left_out)):
+        if names:
+            more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+            parts.append(f"{label} {', '.join(names[:_MAX_NAMED])}{more}")
+    fields = {"round": record.number, **{key: getattr(record, key) for key in _FIELDS}}
+    report = log.info if record.status == "committed" else log.warning
+    report("%s: %s", parts[0], "; ".join(parts[1:]), extra={"run": run.name, "fields": fields})
     if record.alert:
         run.log.error("round %d: %s", record.number, record.alert)

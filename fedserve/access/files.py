@@ -1,0 +1,57 @@
+"""Files that only their owner can read."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkstemp
+
+from fedserve.errors import StateError
+
+
+def access_folder(state_dir: Path) -> Path:
+    return state_dir / "access"
+
+
+@contextmanager
+def changing(state_dir: Path) -> Iterator[None]:
+    """Takes turns with every other process that changes the access folder."""
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = access_folder(state_dir)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid():  # the server could not read what we wrote
+        raise StateError(f"{folder} belongs to another user; run this command as that user")
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replaces `path` whole and durably: a revocation must survive a power cut."""
+    descriptor, draft = mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def fingerprint(path: Path) -> tuple[int, int, int] | None:
+    """Changes whenever the file does. None if it is absent."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size

@@ -1,0 +1,91 @@
+"""Opens a channel to a server, and explains the failures of TLS that waiting will not cure."""
+
+import socket
+import ssl
+
+import grpc
+
+from fedserve.errors import ConfigError
+from fedserve.wire.addresses import is_loopback, split_address
+from fedserve.wire.credentials import TOKEN_KEY, TOKEN_PREFIX, Credentials
+from fedserve.wire.options import CLIENT_OPTIONS
+
+_PROBE_SECONDS = 2
+_ASK_FOR_FILE = "ask the operator for a current credentials file (`fedserve enrol`)"
+_WRONG_NAME = (
+    "the server's certificate does not name {host}; dial a name that it has, "
+    "or ask the operator to add this one with `fedserve certify`"
+)
+# gRPC gives all of these the status UNAVAILABLE, and tells them apart only in words.
+_TLS_FAULTS = {
+    "certificate has expired": "the server's certificate has expired; check this machine's clock, "
+    "or ask the operator to renew it with `fedserve certify`",
+    "not yet valid": "the server's certificate is not valid yet; check this machine's clock",
+    "hostname verification": _WRONG_NAME,
+    "is not in peer certificate": _WRONG_NAME,
+    "certificate_verify_failed": "the server's certificate is not a valid one from the CA in "
+    f"these credentials; check the address, or {_ASK_FOR_FILE}",
+    "wrong_version_number": "the server speaks plaintext, but these credentials need TLS; "
+    "check the port, or ask the operator to restart the server after `fedserve certify`",
+}
+
+
+class Channel:
+    """`server_name` is what the certificate must say, if not the address's host."""
+
+    def __init__(
+        self, address: str, credentials: Credentials | None = None, server_name: str = ""
+    ) -> None:
+        self.address = address
+        self._host, self._port = split_address(address)
+        self._secure = bool(credentials and credentials.ca)
+        self.metadata = ((TOKEN_KEY, TOKEN_PREFIX + credentials.token),) if credentials else ()
+        local = is_loopback(self._host)
+        options: list[tuple[str, object]] = [*CLIENT_OPTIONS]
+        options.append(("grpc.enable_http_proxy", int(not (local or server_name))))
+        if credentials and credentials.ca:
+            _check_authority(credentials.ca)
+            if server_name:
+                options.append(("grpc.ssl_target_name_override", server_name))
+            trust = grpc.ssl_channel_credentials(credentials.ca.encode())
+            self.grpc = grpc.secure_channel(address, trust, options)
+        elif credentials and not local:
+            raise ConfigError(
+                f"these credentials have no CA, so their token would travel to {self._host} in "
+                f"plaintext; {_ASK_FOR_FILE} made after `fedserve certify`"
+            )
+        else:
+            self.grpc = grpc.insecure_channel(address, options)
+
+    def lasting_fault(self, error: grpc.RpcError) -> str | None:
+        """What is wrong and how to put it right, if the two ends cannot agree on TLS."""
+        if error.code() != grpc.StatusCode.UNAVAILABLE:
+            return None
+        details = (error.details() or "").lower()
+        if self._secure:
+            fault = next((fix for sign, fix in _TLS_FAULTS.items() if sign in details), None)
+            return fault and fault.format(host=self._host)
+        if "failed to connect" in details and "refused" not in details and self._speaks_tls():
+            return f"the server needs TLS; {_ASK_FOR_FILE} and pass it as credentials="
+        return None
+
+    def _speaks_tls(self) -> bool:
+        """A TLS server just hangs up on plaintext, which looks like any other outage."""
+        trusting_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting_nobody.check_hostname = False
+        trusting_nobody.set_alpn_protocols(["h2"])
+        try:
+            with socket.create_connection(
+                (self._host.strip("[]"), self._port), _PROBE_SECONDS
+            ) as s:
+                trusting_nobody.wrap_socket(s).close()
+        except OSError as error:
+            return isinstance(error, ssl.SSLCertVerificationError)
+        return True
+
+
+def _check_authority(pem: str) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise ConfigError(f"the CA in these credentials is damaged; {_ASK_FOR_FILE}") from None

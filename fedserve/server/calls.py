@@ -1,0 +1,83 @@
+"""What every call goes through: its token is checked first, and a refusal becomes a status."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from fedserve.access.members import Member, Role
+from fedserve.server.gate import Gate
+from fedserve.server.hub import Hub
+from fedserve.server.refusals import CallRefused
+
+log = logging.getLogger("fedserve")
+
+Handler = Callable[[Any, Any], Awaitable[Any]]
+_Code = grpc.StatusCode
+_SECONDS_BETWEEN_WARNINGS = 10  # or a stranger could fill the disk with log lines
+
+
+class Calls:
+    """Requests arrive as bytes: chunks skip the parser, and garbage gets a proper answer."""
+
+    def __init__(self, hub: Hub, gate: Gate, role: Role) -> None:
+        self._hub, self._gate, self._role = hub, gate, role
+        self._next_warning = 0.0
+
+    def unary(self, call: Handler) -> grpc.RpcMethodHandler:
+        return grpc.unary_unary_rpc_method_handler(self._answering(call), None, _serialize)
+
+    def sending(self, call: Handler) -> grpc.RpcMethodHandler:
+        """`call` writes messages that it has serialised itself."""
+        return grpc.unary_stream_rpc_method_handler(self._answering(call))
+
+    def receiving(self, call: Handler) -> grpc.RpcMethodHandler:
+        return grpc.stream_unary_rpc_method_handler(self._answering(call), None, _serialize)
+
+    def _answering(self, call: Handler) -> Handler:
+        async def answer(request: Any, context: Any) -> Any:
+            try:
+                return await self._guarded(call, request, context)
+            except CallRefused as refusal:
+                status, message, metadata = refusal.status, str(refusal), refusal.metadata
+            self._hub.refused_calls[status.name.lower()] += 1
+            if status in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
+                self._warn(context, message)
+            await context.abort(status, message, metadata)
+
+        return answer
+
+    async def _guarded(self, call: Handler, request: Any, context: Any) -> Any:
+        member = self._caller(context)
+        try:
+            async with asyncio.timeout(None) as cut:
+                with self._gate.watching(member, cut):
+                    return await call(request, context)
+        except TimeoutError:
+            if not cut.expired():
+                seconds = self._hub.config.limits.stall_seconds
+                message = f"the transfer made no progress for {seconds:g} s"
+                raise CallRefused(_Code.DEADLINE_EXCEEDED, message) from None
+        self._caller(context)  # says why, if the caller is now shut out altogether
+        raise CallRefused(_Code.UNAVAILABLE, "the caller's enrolment changed; call again")
+
+    def _caller(self, context: Any) -> Member | None:
+        member = self._gate.identify(context)
+        if member is None and self._role == "operator":
+            raise CallRefused(_Code.UNAUTHENTICATED, "this call needs an operator's credentials")
+        if member and member.role != self._role:
+            message = f"this call is for {self._role}s, and {member.name} is not one"
+            raise CallRefused(_Code.PERMISSION_DENIED, message)
+        return member
+
+    def _warn(self, context: Any, message: str) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            log.warning("refused a call from %s: %s", context.peer(), message)
+
+
+def _serialize(message: Any) -> bytes:
+    return bytes(message.SerializeToString())

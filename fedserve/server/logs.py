@@ -1,0 +1,40 @@
+"""Log lines, as text or JSON. Each is one line, whatever a client put in it, and names its run."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from fedserve.names import one_line
+
+_MAX_MESSAGE = 4000
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        run = getattr(record, "run", None)
+        message = one_line(record.getMessage(), _MAX_MESSAGE)
+        line = f"{self.formatTime(record)} {record.levelname} {f'[{run}] ' if run else ''}{message}"
+        trace = self.formatException(record.exc_info).splitlines() if record.exc_info else []
+        return "\n    ".join([line, *map(one_line, trace)])
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "run": getattr(record, "run", None),
+            "message": record.getMessage()[:_MAX_MESSAGE],
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def configure_logging(as_json: bool, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else _Text())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("fedserve").setLevel(level.upper())
