@@ -53,7 +53,6 @@ class Aggregator:
         _, self.state = store.kept_model()
         self._moments: Moments = store.blob("optimizer", newest.round) or {}
         self.model = Offer(plan.layout.exchanged, self.state.tensors())
-        self.model.frame_once()
         self.frozen = Offer(plan.layout.frozen, self.state.frozen)
         self.rows = plan.backend.row_store(
             plan.policy.slots,
@@ -90,7 +89,6 @@ class Aggregator:
         checkpoint = Checkpoint(closed.number, self.version + 1, notes)
         self.store.commit(record, progress, checkpoint, staged, self.plan.config.keep_checkpoints)
         self.state, self._moments, self.notes = state, moments, notes
-        offer.frame_once()
         self.model, self.committed_round, self.version = offer, closed.number, checkpoint.version
 
     def _aggregate(
@@ -144,6 +142,7 @@ class Aggregator:
         context = RoundContext(
             client_ids=[entry.record.client_id for entry in entries],
             examples=np.array(counts, np.float64),
+            claimed_examples=np.array([entry.update.examples for entry in entries], np.float64),
             enrolled_examples=[entry.update.enrolled_examples for entry in entries],
             number=closed.number,
             seed=plan.config.seed,

@@ -1,6 +1,6 @@
 """A payload that clients can download."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 import xxhash
 
@@ -10,18 +10,19 @@ from fedserve.wire.chunks import as_bytes, frame
 
 
 class Offer:
+    """Views of the tensors, hashed once for all clients.
+
+    Each download frames its own chunks. That costs no more than keeping a framed copy of the
+    model, because gRPC then copies each chunk from the cache instead of from memory.
+    """
+
     def __init__(self, specs: Sequence[TensorSpec], tensors: Arrays) -> None:
         self._parts = [as_bytes(tensors[spec.name]) for spec in specs]
-        self._framed: list[bytes] = []
         self.nbytes = sum(map(len, self._parts))
         digest = xxhash.xxh3_128()
         for part in self._parts:
             digest.update(part)
         self.hash = digest.hexdigest()
 
-    def frame_once(self) -> None:
-        """Serialises the payload now, for all clients, instead of during each download."""
-        self._framed, self._parts = list(frame(self._parts)), []
-
-    def messages(self) -> Iterable[bytes]:
-        return self._framed or frame(self._parts)
+    def messages(self) -> Iterator[bytes]:
+        return frame(self._parts)

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from fedserve.config import Limits
-from fedserve.errors import UpdateRefused
+from fedserve.errors import DeviceError, UpdateRefused
 from fedserve.rounds.assignments import Lease, Update
 from fedserve.server.budget import TransferBudget
 from fedserve.server.gate import Gate, Site
@@ -80,6 +80,8 @@ class Transfers:
             elif machine.drop(client, number, "refused", refusal.reason):
                 run.log.warning("round %d: refused %s: %s", number, client, refusal)
             return pb.Receipt(code=refusal.code, reason=refusal.reason)
+        except DeviceError as error:
+            raise run.report(error) from None
         finally:
             if lease:
                 machine.abort_upload(lease)
