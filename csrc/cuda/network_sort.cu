@@ -44,8 +44,8 @@ struct SortJob {
 // Writes the mean of each range of sorted ranks and, if `weighted` is not null, the weighted sum.
 template <int N, int WIDTH>
 __global__ void __launch_bounds__(NETWORK_THREADS)
-    network_means(const __grid_constant__ SortJob<N> job, int n, Index d, int aligned, int range_count,
-                  float* weighted, int* non_finite) {
+    network_means(const __grid_constant__ SortJob<N> job, int n, Index d, int aligned,
+                  int range_count, float* weighted, int* non_finite) {
   const Index column = ((Index)blockIdx.x * NETWORK_THREADS + threadIdx.x) * WIDTH;
   if (column >= d) return;
 
@@ -68,7 +68,9 @@ __global__ void __launch_bounds__(NETWORK_THREADS)
 #pragma unroll
     for (int row = 0; row < N; ++row) {
 #pragma unroll
-      for (int k = 0; k < WIDTH; ++k) sums[k] = fma(job.weights[row], widen(values[row][k]), sums[k]);
+      for (int k = 0; k < WIDTH; ++k) {
+        sums[k] = fma(job.weights[row], widen(values[row][k]), sums[k]);
+      }
     }
     store(weighted, column, d, sums);
   }

@@ -2,7 +2,7 @@
 //
 // Rows come in groups of 8 and panels of 16. Block (x, y) takes the two panels of job x, or the
 // only panel, over `span` columns, and streams them through a three-stage pipeline of shared
-// tiles. Each warp owns one 8 × 8 block of pairs in registers, with its lanes side by side on the
+// tiles. Each warp owns one 8 by 8 block of pairs in registers, with its lanes side by side on the
 // columns. Every pair is summed in the same order, so equal rows give equal results.
 
 constexpr int STAGES = 3;
@@ -46,7 +46,9 @@ __device__ __forceinline__ void add_across(const float* a, const float* b, Real 
 #pragma unroll
   for (int slot = 0; slot < 64; ++slot) {
 #pragma unroll
-    for (int k = 0; k < 2; ++k) add_term<DISTANCE>(sums[slot], left[slot / 8][k], right[slot % 8][k]);
+    for (int k = 0; k < 2; ++k) {
+      add_term<DISTANCE>(sums[slot], left[slot / 8][k], right[slot % 8][k]);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// Order statistics of any number of rows that fits in shared memory. A block sorts an n × width
+// Order statistics of any number of rows that fits in shared memory. A block sorts an n by width
 // tile, width being a power of two, with a bitonic network whose comparators all point upwards:
 // those that reach past row n are left out, so n needs no padding.
 
@@ -30,8 +30,8 @@ __device__ __forceinline__ int window_start(const float* sorted, int stride, int
 }
 
 __global__ void __launch_bounds__(THREADS)
-    tile_means(const __grid_constant__ TileJob job, const float* const* rows, int n, Index d, int width,
-               int range_count, int* non_finite) {
+    tile_means(const __grid_constant__ TileJob job, const float* const* rows, int n, Index d,
+               int width, int range_count, int* non_finite) {
   __shared__ float tile[SORT_TILE];
   __shared__ double partial[THREADS];
   // `parts` threads share a column.

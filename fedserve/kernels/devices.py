@@ -43,8 +43,8 @@ def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
 
 def is_on_gpu(array: Any) -> bool:
     """Whether this is a CUDA tensor or a CuPy array. Imports neither library."""
-    cupy = sys.modules.get("cupy")
-    return _is_cuda_tensor(array) or (cupy is not None and isinstance(array, cupy.ndarray))
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    return _is_cuda_tensor(array) or isinstance(array, cupy_array)
 
 
 def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:

@@ -56,10 +56,10 @@ def first_working_backend(index: int | None) -> CudaBackend:
     for card in range(card_count()) if index is None else [index]:
         try:
             backend = checked_backend(card)
-            from fedserve.kernels.cuda.self_check import check_torch_exchange
+            from fedserve.kernels.cuda.self_check import check_for_serving
 
-            with _reported(f"PyTorch cannot use cuda:{card}", "install a torch built for it"):
-                check_torch_exchange(backend)
+            with _reported(f"cuda:{card} cannot serve", "install a torch built for this card"):
+                check_for_serving(backend)
             return backend
         except DeviceError as error:
             problems.append(str(error))

@@ -21,7 +21,7 @@ from fedserve.kernels.cuda.card import (
 )
 from fedserve.kernels.cuda.catalogue import FIRST_NON_FINITE, THREADS, kernels_up_to
 from fedserve.kernels.cuda.matrix import CudaMatrix, require_sortable
-from fedserve.kernels.cuda.store import CudaRowStore
+from fedserve.kernels.cuda.store import CudaRowStore, require_room
 
 
 class CudaBackend(Backend):
@@ -42,6 +42,9 @@ class CudaBackend(Backend):
     def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
         with self._card.active():
             return CudaMatrix(self, self._card, list(rows))
+
+    def require_room(self, rows: int, columns: int) -> None:
+        require_room(self._card, rows, columns)
 
     def row_store(
         self, rows: int, columns: int, *, memory_budget: int | None, spill_dir: Path

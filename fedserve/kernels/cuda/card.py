@@ -68,7 +68,10 @@ class Card:
         self, kernel: Kernel, grid: tuple[int, ...], *arguments: Any, threads: int = THREADS
     ) -> None:
         """A Python int is passed as `Index` (64 bits), `np.int32` as `int`, and None as null."""
-        self.function(kernel)(grid, (threads,), arguments)
+        typed = (
+            np.int64(each or 0) if isinstance(each, int | None) else each for each in arguments
+        )
+        self.function(kernel)(grid, (threads,), tuple(typed))
 
 
 def ceil_div(total: int, size: int) -> int:

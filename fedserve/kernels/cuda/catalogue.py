@@ -11,7 +11,7 @@ MAX_RANGES = 4
 ROW_BATCH = 4
 """Rows whose loads a streaming thread has in flight."""
 SORT_TILE = 11_264
-"""Floats in the shared-memory sort's tile: what fits in the 48 KiB that every card gives a block."""
+"""Floats in the shared-memory sort's tile: what fits in the 48 KiB that any block may use."""
 PAIR_TILE = 4_096
 
 NETWORK_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 104, 128)
@@ -92,5 +92,6 @@ def _program(file: str) -> str:
     folder = installed if installed.is_dir() else here.parents[2] / "csrc" / "cuda"
     parts = [f"#define {name} {value}" for name, value in _CONSTANTS.items()]
     for name in ("ptx.cuh", "common.cuh", file):
-        parts += [f'#line 1 "{name}"', (folder / name).read_text(encoding="utf-8")]
+        # ASCII only: CuPy writes the source to a file in the locale's encoding.
+        parts += [f'#line 1 "{name}"', (folder / name).read_text(encoding="ascii")]
     return "\n".join(parts)

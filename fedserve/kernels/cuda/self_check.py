@@ -1,6 +1,7 @@
 """Runs a back end beside the CPU's on small inputs, before any update is trusted to it."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,12 @@ def check_against_cpu(backend: Backend) -> None:
             if not np.allclose(run(backend, ours), run(cpu, theirs), rtol=2e-4, atol=0):
                 raise _disagreement(name)
     rows[0, 517] = np.nan
-    store = backend.row_store(1, _COLUMNS, memory_budget=None, spill_dir=Path())
-    try:
-        store.write(0, 0, rows[0].data)
-        if backend.first_non_finite(store.row(0)) != 517:
-            raise _disagreement("upload and finite check")
-    finally:
-        store.close()
+    if backend.first_non_finite(backend.from_host(rows[0])) != 517:
+        raise _disagreement("finite check")
 
 
-def check_torch_exchange(backend: Backend) -> None:
-    """Validation runs in PyTorch, on the same card."""
+def check_for_serving(backend: Backend) -> None:
+    """What only a server needs: uploads into rows, and PyTorch on the same card to validate."""
     import torch
 
     if not torch.cuda.is_available():
@@ -53,9 +49,11 @@ def check_torch_exchange(backend: Backend) -> None:
             f"PyTorch {torch.__version__} cannot use CUDA; install a CUDA build of torch that "
             "suits the driver"
         )
-    doubled = 2 * backend.to_torch(backend.from_host(np.arange(3, dtype=np.float32)))
-    if backend.to_host(backend.from_torch(doubled)).tolist() != [0, 2, 4]:
-        raise _disagreement("exchange with PyTorch")
+    with closing(backend.row_store(1, 3, memory_budget=None, spill_dir=Path())) as store:
+        store.write(0, 0, np.array([1, 2, 3], dtype=np.float32).data)
+        doubled = backend.from_torch(2 * backend.to_torch(store.row(0)))
+        if backend.to_host(doubled).tolist() != [2, 4, 6]:
+            raise _disagreement("upload and exchange with PyTorch")
 
 
 def _disagreement(what: str) -> DeviceError:

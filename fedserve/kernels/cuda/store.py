@@ -36,9 +36,9 @@ class CudaRowStore(RowStore):
         self._card = card
         self._columns = columns
         self._lock = threading.Lock()
+        require_room(card, rows, columns, memory_budget)
         pitch = ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         with card.active() as cupy:
-            _require_room(card, rows, columns, memory_budget)
             self._rows = list(cupy.zeros((rows, pitch), dtype=np.float32))
             self._staging = cycle([_Staging(card) for _ in range(STAGING_BUFFERS)])
             self._copies = cupy.cuda.Stream(non_blocking=True)
@@ -81,14 +81,15 @@ class CudaRowStore(RowStore):
                 self._rows = []  # a card that has failed must not stop a server from shutting down
 
 
-def _require_room(card: Card, rows: int, columns: int, memory_budget: int | None) -> None:
+def require_room(card: Card, rows: int, columns: int, memory_budget: int | None = None) -> None:
     matrix = 4 * rows * columns
-    what = f"{rows} updates of {columns:,} values need {_size(matrix)}"
+    what = f"{rows} rows of {columns:,} values need {_size(matrix)}"
     fix = 'lower clients_per_round, or set device = "cpu", which can spill to disk'
     if memory_budget is not None and matrix > memory_budget:
         raise DeviceError(f"{what}, over the memory budget of {_size(memory_budget)}; {fix}")
-    card.cupy.get_default_memory_pool().free_all_blocks()
-    free, _ = card.cupy.cuda.runtime.memGetInfo()
+    with card.active() as cupy:
+        cupy.get_default_memory_pool().free_all_blocks()
+        free, _ = cupy.cuda.runtime.memGetInfo()
     working = 4 * _WORKING_VECTORS * columns + _WORKING_BYTES
     if matrix + working > free:
         raise DeviceError(

@@ -42,6 +42,10 @@ class ndarray:
     def data(self):
         return MemoryPointer(self.values.ctypes.data)
 
+    @property
+    def T(self):
+        return ndarray(self.values.T, self.device)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
 
@@ -73,11 +77,12 @@ class ndarray:
         return self.values.__dlpack_device__()
 
 
-_ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "and", "or"]
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "matmul", "and", "or"]
 _OTHER_OPERATORS = ["neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "bool", "float"]
 for _name in (
     *(f"__{form}{name}__" for name in _ARITHMETIC for form in ("", "r", "i")),
     *(f"__{name}__" for name in _OTHER_OPERATORS),
     *("astype", "copy", "reshape", "view", "all", "any", "sum", "min", "max", "item", "fill"),
+    *("mean", "diagonal"),
 ):
     setattr(ndarray, _name, _forwarded(_name))

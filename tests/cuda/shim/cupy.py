@@ -10,11 +10,7 @@ import numpy as np
 from tests.cuda.shim import kernels
 from tests.cuda.shim.arrays import ndarray
 
-_FUNCTIONS = [
-    *("abs", "add", "clip", "concatenate", "count_nonzero", "divide", "empty_like", "full"),
-    *("isfinite", "maximum", "minimum", "multiply", "ones", "sign", "sqrt", "square"),
-    *("subtract", "where", "zeros", "zeros_like", "array_equal", "copyto"),
-]
+_FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros"]
 
 
 class CUDARuntimeError(RuntimeError):
@@ -135,7 +131,7 @@ class EmulatedCupy(ModuleType):
             runtime=SimpleNamespace(
                 CUDARuntimeError=CUDARuntimeError,
                 driverGetVersion=lambda: 13000,
-                runtimeGetVersion=lambda: 13000,
+                deviceSynchronize=self.check,
                 getDeviceCount=lambda: cards,
                 getDeviceProperties=lambda index: card,
                 memGetInfo=lambda: (free_bytes, free_bytes),

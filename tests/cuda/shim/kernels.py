@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,10 +14,8 @@ import numpy as np
 
 from tests.cuda.shim.arrays import ndarray
 
-COMPILER = "g++"
-SANITIZE = "FEDSERVE_SHIM_SANITIZE"
-"""Set in the environment of a process that has libasan preloaded."""
-
+_COMPILER = "g++"
+_SANITIZE = "FEDSERVE_SHIM_SANITIZE"
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
@@ -31,10 +30,25 @@ class _Launch(ctypes.Structure):
     )
 
 
+def run_sanitized(*arguments):
+    """Runs Python in a process whose kernels are built with ASan and UBSan."""
+    runtime = subprocess.check_output([_COMPILER, "-print-file-name=libasan.so"], text=True).strip()
+    environment = {
+        **os.environ,
+        _SANITIZE: "1",
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=32",
+    }
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=_HERE.parents[2], env=environment, capture_output=True, text=True
+    )
+
+
 def _load(source, flags, mode=ctypes.RTLD_LOCAL):
     with TemporaryDirectory() as folder:
         library = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
-        command = [COMPILER, *_FLAGS, *flags, f"-I{_HERE}", "-xc++", "-", "-o", library]
+        command = [_COMPILER, *_FLAGS, *flags, f"-I{_HERE}", "-xc++", "-", "-o", library]
         plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         subprocess.run(command, input=source.encode(), check=True, env=plain)
         return ctypes.PyDLL(library, mode)  # keeps the GIL: one grid runs at a time
@@ -53,17 +67,17 @@ def build(code, name):
         extern "C" const char* launch(const shim::Launch* given) {{
           return shim::launch(&{name}, *given);
         }}"""
-    flags = ["-Og", *_SANITIZERS] if os.environ.get(SANITIZE) else ["-O1"]
+    flags = ["-Og", *_SANITIZERS] if os.environ.get(_SANITIZE) else ["-O1"]
     function = _load(f'#include "device.h"\n{code}\n{entry}', flags).launch
     function.restype = ctypes.c_char_p
     return function
 
 
 def _packed(argument):
-    if argument is None or isinstance(argument, ndarray):
-        return np.array(0 if argument is None else argument.data.ptr, dtype=np.uint64)
-    if isinstance(argument, np.ndarray) and argument.size != 1:
-        raise TypeError("only NumPy arrays of size one can be passed by value")
+    if isinstance(argument, ndarray):
+        return np.array(argument.data.ptr, dtype=np.uint64)
+    if not isinstance(argument, np.ndarray | np.generic) or argument.size != 1:
+        raise TypeError("only NumPy scalars and arrays of size one are passed by value")
     return np.array(argument)
 
 

@@ -84,7 +84,9 @@ unsigned run_warp(unsigned first, bool backwards) {
     }
     if (counts[AT_SHUFFLE] == 0) return counts[DONE];
     if (counts[AT_SHUFFLE] < 32) fault("a shuffle that part of the warp never reaches");
-    for (int lane = 0; lane < 32; ++lane) lanes[lane].received = lanes[lane ^ lanes[lane].mask].sent;
+    for (int lane = 0; lane < 32; ++lane) {
+      lanes[lane].received = lanes[lane ^ lanes[lane].mask].sent;
+    }
   }
   return 0;
 }

@@ -1,0 +1,27 @@
+"""Every kernel and specialisation, through NVIDIA's own compiler."""
+
+import re
+
+import pytest
+
+from fedserve.kernels.cuda.catalogue import SORT_TILE, THREADS, kernels_up_to, pair_sums
+from tests.cuda.nvrtc import compile_kernel
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("kernel", kernels_up_to(SORT_TILE), ids=lambda kernel: kernel.name)
+def test_a_kernel_compiles_and_keeps_its_values_in_registers(kernel, architecture):
+    usage = compile_kernel(kernel, architecture)
+    assert (usage.spilled_bytes, usage.stack_bytes) == (0, 0)
+    assert usage.shared_bytes <= 48 << 10
+    assert not re.search(r"tf32|\bw?mma\b", usage.ptx)
+    if kernel.name.startswith("pair_sums<float"):
+        assert 2 * THREADS * usage.registers <= 65_536, "two blocks must share a multiprocessor"
+    else:
+        assert not re.search(r"(min|max|cvt)[.a-z]*\.ftz", usage.ptx), "subnormals must survive"
+
+
+def test_a_card_without_asynchronous_copies_gets_plain_ones():
+    kernel = pair_sums("float", True, 2)
+    assert "cp.async" in compile_kernel(kernel, "sm_80").ptx
+    assert "cp.async" not in compile_kernel(kernel, "sm_75").ptx
