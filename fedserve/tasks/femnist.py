@@ -4,6 +4,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
@@ -59,11 +60,17 @@ def _parse(files: Files) -> Arrays:
     sizes = [len(pieces[key][1]) for key in order]
     writers = np.repeat([writer for writer, _ in order], sizes)
     is_test = np.repeat([leaf.part_of(name) == "test" for _, name in order], sizes)
+    pixels, labels = (np.concatenate([pieces[key][part] for key in order]) for part in (0, 1))
+    # LEAF lists one image of each writer twice, at times once for training and once for testing.
+    copies = {
+        xxhash.xxh3_128_digest(pixels[row]): row for row in np.argsort(is_test, kind="stable")
+    }
+    kept = np.sort(list(copies.values()))
     return {
-        "pixels": np.concatenate([pieces[key][0] for key in order]),
-        "labels": np.concatenate([pieces[key][1] for key in order]),
-        "writers": writers,
-        "is_test": is_test if is_test.any() else draw_test_rows(writers, 0.1),
+        "pixels": pixels[kept],
+        "labels": labels[kept],
+        "writers": writers[kept],
+        "is_test": is_test[kept] if is_test.any() else draw_test_rows(writers[kept], 0.1),
     }
 
 

@@ -28,7 +28,8 @@ def split(
     if validation_size is None:
         validation_size = min(5000, max(1, len(others) // 10))
     validation, train = hold_out(len(others), validation_size, seed)
-    return others[train], others[validation], test
+    # Files are often sorted by label or client, and a rule may look at only the first rows.
+    return others[train], np.random.default_rng(seed).permutation(others[validation]), test
 
 
 def rows_by_name(names: NDArray[Any]) -> dict[str, Rows]:

@@ -1,5 +1,7 @@
 """`fedserve study`."""
 
+import signal
+import sys
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,6 +58,7 @@ def study(
             raise ConfigError("name a folder for the results with --out")
         store = Store(out)
         store.prepare()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that scratch files go too
         failed = 0 if report_only else console.run(planned, store, executor)
         console.report(planned, store)
     except OSError as error:

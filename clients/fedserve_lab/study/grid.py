@@ -20,6 +20,7 @@ MAX_RUNS = 100_000
 FAULTS = {"dropout": "dropout", "stragglers": "stragglers", "partial-work": "partial_work"}
 """Failures that are no attack, and the setting that their `fraction` fills."""
 
+_DEFAULTS = Settings()
 _RENAMED = {
     "attack": "failure",
     "attack_fraction": "fraction",
@@ -106,10 +107,10 @@ def _points(axes: list[_Axis], overridden: set[str]) -> Iterator[dict[str, Any]]
 
 def _settings(point: dict[str, Any]) -> Settings:
     partition, failure = point.pop("partition", None), point.pop("failure", "none")
-    fraction = point.pop("fraction", Settings.model_fields["attack_fraction"].default)
+    fraction = point.pop("fraction", _DEFAULTS.attack_fraction)
     strength = point.pop("strength", None)
     if partition is not None:
-        point |= _partition(partition, point.get("task", Settings.model_fields["task"].default))
+        point |= _partition(partition, point.get("task", _DEFAULTS.task))
     if not isinstance(failure, str):
         raise unknown_choice("failure", failure, [*attacks.BUILT_IN, *FAULTS])
     if failure in FAULTS:
@@ -161,4 +162,4 @@ def _checked(runs: Iterator[Settings]) -> Iterator[Settings]:
 
 
 def with_defaults(settings: Settings, keys: set[str]) -> Settings:
-    return settings.model_copy(update={key: Settings.model_fields[key].default for key in keys})
+    return settings.model_copy(update={key: getattr(_DEFAULTS, key) for key in keys})
