@@ -134,17 +134,14 @@ def main() -> None:
     comparison.run(arguments.rounds)
 
     baseline = mean(comparison.seconds[BASELINE])
-    print(
-        f"| Form | Mean seconds a round | Quartiles | Speed against {BASELINE} |\n|---|---|---|---|"
-    )
+    print(f"| Form | Mean seconds a round | Quartiles | Speed against {BASELINE} |")
+    print("|---|---|---|---|")
     for form, seconds in comparison.seconds.items():
         low, _, high = quantiles(seconds)
-        print(
-            f"| {form} | {mean(seconds):.3f} | {low:.3f}–{high:.3f} | {baseline / mean(seconds):.2f}× |"
-        )
-    print(
-        f"\nRacing's choice trailed the best by {100 * mean(comparison.regrets):.2f} points on average."
-    )
+        speed = baseline / mean(seconds)
+        print(f"| {form} | {mean(seconds):.3f} | {low:.3f}–{high:.3f} | {speed:.2f}× |")
+    regret = 100 * mean(comparison.regrets)
+    print(f"\nRacing's choice trailed the best by {regret:.2f} points on average.")
 
 
 if __name__ == "__main__":

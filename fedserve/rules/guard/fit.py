@@ -15,9 +15,6 @@ _SIGNIFICANT = 3.0
 # A client not shown to be harmful keeps this much of its share, so that a small validation set
 # cannot decide whose data the model learns from.
 _KEPT = 0.25
-# A full step may give back this share of the loss, or of the progress so far if that is less.
-_TOLERATED_RISE = 0.1
-_LENGTHS = (1.0, 0.5, 0.25, 0.125)
 
 
 def onto_simplex(point: Floats) -> Floats:
@@ -38,7 +35,7 @@ def fit_shares(
     """Shares that sum to 1, by projected gradient descent from `start`; and who is harmful.
 
     Left free, the sum would shrink: a short step always looks best for one round, and is
-    slow over many. So the fit only divides the step, and `step_length` may then shorten it.
+    slow over many. So the fit only divides the step, and the brake may then shorten it.
     """
     shares, spread = start, 0.0
     batch = min(_BATCH, objective.examples)
@@ -80,16 +77,3 @@ def _only_finite(
     losses = [objective.loss(parameters.weighted_sum(alone), _BATCH) for alone in np.diag(shrink)]
     sound = np.isfinite(losses)
     return (start * sound / start[sound].sum() if sound.any() else start), ~sound
-
-
-def step_length(update: Vector, objective: Objective, progress: float) -> tuple[float, float]:
-    """The longest part of the update that does no clear harm (or 0), and the loss it saves.
-
-    `progress` is the loss saved by all earlier rounds.
-    """
-    room = _TOLERATED_RISE * min(abs(objective.before), max(progress, 0.0))
-    for length in _LENGTHS:
-        loss = objective.loss(update * np.float32(length))
-        if loss <= objective.before + length * room and loss < np.inf:
-            return length, objective.before - loss if objective.before < np.inf else 0.0
-    return 0.0, 0.0

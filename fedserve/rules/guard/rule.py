@@ -1,4 +1,4 @@
-"""Puts `guard` together: reference, gate, fit and memory."""
+"""Puts `guard` together: reference, gate, fit, brake and records."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,8 +9,9 @@ import numpy as np
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
 from fedserve.rules.base import Outcome, RoundContext, Rule, Trainer
 from fedserve.rules.guard import records
+from fedserve.rules.guard.brake import Brake
 from fedserve.rules.guard.buffers import BufferMean
-from fedserve.rules.guard.fit import fit_shares, step_length
+from fedserve.rules.guard.fit import fit_shares
 from fedserve.rules.guard.gate import Screening, screen
 from fedserve.rules.guard.objective import Objective
 from fedserve.rules.guard.records import Mark
@@ -108,9 +109,9 @@ class Guard(Rule):
             parameters, shrink, buffers(start) if buffers else None, start, objective, self.steps
         )
         update = mix(parameters, shares * shrink, buffers(shares) if buffers else None)
-        progress = context.notes.get("progress", 0.0)
-        length, saved = step_length(update, objective, progress)
-        context.notes["progress"] = progress + saved
+        brake = Brake(**context.notes.get("brake", {}))
+        length = brake.step_length(update, objective)
+        context.notes["brake"] = asdict(brake)
 
         weights = np.zeros(updates.n)
         weights[rows] = shares * shrink * length
