@@ -107,6 +107,11 @@ class Database:
                 raise self.damaged(f"row {key!r} of {table} does not match its checksum")
         return [(key, json.loads(text)) for key, text, _ in rows]
 
+    def first_mismatch(self, table: Table) -> Key | None:
+        """The key of the first row that fails its checksum."""
+        rows = self.connection.execute(f"SELECT key, value, checksum FROM {table}")
+        return next((key for key, text, given in rows if _row_checksum(key, text) != given), None)
+
     def put(self, table: Table, key: Key, text: str) -> None:
         statement = f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)"
         self.run(statement, key, text, _row_checksum(key, text))

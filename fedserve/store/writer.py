@@ -178,7 +178,7 @@ class RunWriter(RunReader):
                     self._disk.rename(self.files / name, aside / name)
 
     def recover(self) -> str | None:
-        """Checks the run and clears a crash's leftovers. Says so if damage forced a rollback."""
+        """Checks the run and clears a crash's leftovers. Describes any damage that it survived."""
         self._check_database()
         damage = None
         for number in reversed(self.kept_rounds()):
@@ -197,7 +197,11 @@ class RunWriter(RunReader):
         in_use = {name for (name,) in self._db.run("SELECT file FROM blobs")}
         self._remove(sorted({path.name for path in self.files.iterdir()} - in_use))
         self._sync_location()
-        return damage and f"{damage}; the run went back to round {number}"
+        if damage:
+            return f"{damage}; the run went back to round {number}"
+        if unreadable := self._db.first_mismatch("rounds"):  # the run can go on without it
+            return f"the record of round {unreadable} in {self._db.path} is damaged"
+        return None
 
     def _check_database(self) -> None:
         if self._db.run("PRAGMA integrity_check(1)") != [("ok",)]:

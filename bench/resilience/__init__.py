@@ -1,0 +1,1 @@
+"""Proofs that a run survives crashes, disk faults, churn and a hostile protocol peer."""

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+import fedserve
+from fedserve.errors import StateError
+from fedserve.store.writer import RunWriter
+from tests.server.harness import small_model
+from tests.store.runs import play, state_of, stateful, statuses
+
+
+def test_a_restart_changes_nothing(state, tmp_path):
+    with stateful(state) as sites:
+        play(sites, 5, 6)
+    with stateful(tmp_path / "uninterrupted") as sites:
+        play(sites, *range(1, 7))
+    assert state_of(state) == state_of(tmp_path / "uninterrupted")
+
+
+def test_a_restart_selects_the_same_clients(tmp_path):
+    def selections(folder, *stretches):
+        for seeds in stretches:
+            with stateful(folder, count=8, clients_per_round=3) as sites:
+                play(sites, *seeds)
+                history = sites.server.history()
+        return [tuple(client.client_id for client in record.clients) for record in history]
+
+    restarted = selections(tmp_path / "a", [1, 2], [3], [4])
+    assert restarted == selections(tmp_path / "b", [1, 2, 3, 4])
+    assert len(set(restarted)) > 1
+
+
+def test_a_second_server_is_locked_out(state):
+    with stateful(state) as sites:
+        with pytest.raises(StateError, match="in use by a running server"), stateful(state):
+            pass
+        assert play(sites, 5).number == 5
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rule": "median"}, "rule was foolsgold and is now median"),
+        ({"rule_params": {"divide_by_n": True}}, "rule_params.divide_by_n was absent"),
+        ({"optimizer": "fedyogi"}, "optimizer.name was fedadam and is now fedyogi"),
+        ({"optimizer": {"name": "fedadam", "beta1": 0.5}}, "optimizer.beta1 was 0.9"),
+        ({"seed": 7}, "seed was 0 and is now 7"),
+        ({"config": {"local_epochs": 2}}, "config.local_epochs was absent and is now 2"),
+        ({"frozen": ["bias"]}, "tensor bias was parameter"),
+        (
+            {"task": fedserve.Task({**small_model(), "weight": np.zeros((8, 4), np.float32)})},
+            r"tensor weight was .*\(4, 8\) and is now .*\(8, 4\)",
+        ),
+    ],
+)
+def test_a_changed_meaning_is_refused_by_name(state, change, named):
+    before = state_of(state)
+    with pytest.raises(StateError, match=named), stateful(state, **change):
+        pass
+    with stateful(state):
+        assert state_of(state) == before
+
+
+def test_settings_that_keep_the_meaning_may_change(state):
+    changes = {"rounds": 9, "min_clients": 3, "deadline_seconds": 5, "keep_checkpoints": 2}
+    with stateful(state, **changes) as sites:
+        play(sites, 5)
+    assert statuses(state) == ["committed"] * 5
+
+
+def test_a_setting_that_a_later_release_adds_counts_as_its_default(state):
+    with RunWriter(state / "runs/default") as run:
+        meaning = run.fact("meaning")
+        del meaning["transfer"], meaning["optimizer"]["epsilon"]
+        run.set_facts(meaning={**meaning, "deadline_seconds": 1})  # one that became adjustable
+    with stateful(state) as sites:
+        play(sites, 5)
+    with pytest.raises(StateError, match="transfer was"), stateful(state, transfer="bfloat16"):
+        pass
