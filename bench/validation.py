@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from bench.harness import WrongResult
-from fedserve.kernels.base import UpdateMatrix
+from fedserve.kernels.base import UpdateMatrix, Vector
 from fedserve.kernels.cpu import CpuBackend
 from fedserve.rules.base import RoundContext
 from fedserve.rules.ensemble import Ensemble
@@ -70,7 +70,8 @@ class Comparison:
         assert self.task.train and self.task.clients and data.classes
         shards = by_degree(data.train.targets, data.classes, self.task.clients, 0.4, random)
         for _ in range(rounds):
-            start, rows = self.state.tensors(), []
+            start = self.state.tensors()
+            rows: list[Vector] = []
             for client in random.choice(len(shards), CLIENTS_PER_ROUND, replace=False):
                 load_into(self.client_model, start)
                 with seeded(int(random.integers(2**31))):
@@ -102,12 +103,12 @@ class Comparison:
         self._timed("guard", lambda: rule("guard").aggregate(updates, guarded))
         self.state = models[winner]
 
-    def _plain_pass(self, state: ModelState) -> None:
+    def _plain_pass(self, state: ModelState) -> list[torch.Tensor]:
         assert self.task.validation is not None
         load_into(self.client_model.eval(), state.tensors())
         with torch.no_grad():
-            for batch in torch.as_tensor(self.task.validation[0]).split(1000):
-                self.client_model(batch).argmax(1)
+            batches = torch.as_tensor(self.task.validation[0]).split(1000)
+            return [self.client_model(batch).argmax(1) for batch in batches]
 
     def _timed(self, form: str, call: Callable[[], Any]) -> Any:
         start = time.process_time()

@@ -74,7 +74,7 @@ class RoundContext:
     parameter_count: int | None = None
     """Columns from here on are buffers, such as BatchNorm statistics. None: there are none."""
     validator: Validator | None = None
-    vectors: VectorMemory = field(default_factory=dict)
+    vectors: VectorMemory = field(default_factory=dict[str, NDArray[np.float32]])
     """Kept if the round commits. Set new arrays; never change one in place."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Small JSON state, changed in place. Kept whenever the rule returns."""
@@ -111,6 +111,9 @@ class Rule(ABC):
 
     needs: Literal["validation", "recipe"] | None = None
     """What the context's validator must be: any `Validator`, or a `Trainer`."""
+
+    matrix_copies = 1
+    """How many n×d matrices it holds at once, the updates included."""
 
     reads_every_row = False
     """Whether its primitives see every value, so that no other check for NaN is needed."""

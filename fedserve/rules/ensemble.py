@@ -34,6 +34,7 @@ class Ensemble(Rule):
 
     def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
         self.members = members
+        self.matrix_copies = max(member.matrix_copies for member in members.values())
         self.racing = flag("racing", racing)
 
     @property

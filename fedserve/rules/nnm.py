@@ -21,6 +21,7 @@ class NearestNeighbourMixing(Rule):
         self.strict = strict
         self.name = f"nnm+{rule.name}"
         self.needs = rule.needs
+        self.matrix_copies = rule.matrix_copies + 1
 
     @property
     def min_updates(self) -> int:

@@ -101,6 +101,20 @@ def test_an_unenrolled_large_site_gets_in_but_no_longer_than_the_gate():
     assert outcomes[-1].weights[5] > 0 and outcomes[-1].weights.sum() < 1
 
 
+def test_a_site_that_is_always_just_over_the_gate_is_not_out_for_good():
+    federation = Federation("guard")
+    federation.play()
+    reference = federation.notes["reference"] | {"due": 99, "skews": [1.0]}
+    federation.notes["reference"] = reference
+    outcomes = []
+    for _ in range(3):
+        rows = federation.updates()
+        rows *= reference["norm"] / np.linalg.norm(rows, axis=1, keepdims=True)
+        rows[0] *= 1.5
+        outcomes.append(federation.play(rows))
+    assert [0 in outcome.excluded for outcome in outcomes] == [True, True, False]
+
+
 def test_a_task_that_states_no_client_size_still_learns():
     task = make_task(client_examples=None, validation=[x[:50] for x in make_task().validation])
     federation = Federation("guard", task=task, sizes=[1500] * 3)

@@ -15,6 +15,8 @@ from fedserve.rules.trusted import claimed_sizes, enrolled_sizes
 _CEILING = 4.0
 _SMALLEST_ANCHOR = 0.5
 _PEERS = 3
+# Honest sites with unusual data can stay this far over the margin, round after round.
+_NEAR_MISS = 1.35
 
 
 @dataclass
@@ -63,10 +65,10 @@ def screen(
     # A claim to more data earns a test, and nothing else.
     claims_more = (enrolled_sizes(context) == 0) & (claimed_sizes(context) > margin * sizes)
     over = (ratios > limit) & (ratios <= _CEILING * reference.skew)
+    near = over & (ratios <= _NEAR_MISS * margin)
     peers = [row for row in inside if row not in opposed]
-    for row in _like_large_sites(
-        parameters, np.flatnonzero(over & claims_more).tolist(), peers, objective
-    ):
+    tested = np.flatnonzero(over & ~near & claims_more).tolist()
+    for row in [*np.flatnonzero(near), *_like_large_sites(parameters, tested, peers, objective)]:
         marks[row] = Mark.LARGE
 
     screening = Screening(ratios, limit, marks)

@@ -16,11 +16,11 @@ class Mark(StrEnum):
     """It undid training."""
     GATED = "g"
     LARGE = "l"
-    """Over the gate, but it behaved as a site with more data does."""
+    """Over the gate, but only just, or in the way that a site with more data is."""
 
 
 # An honest update can be at odds with one round's others, so that alone counts for little.
-_SUSPICION = {Mark.GATED: 1.0, Mark.OPPOSED: 1.0, Mark.HARMFUL: 0.48}
+_SUSPICION = {Mark.GATED: 1.0, Mark.LARGE: 1.0, Mark.OPPOSED: 1.0, Mark.HARMFUL: 0.48}
 
 
 def extended(record: str, mark: Mark) -> str:

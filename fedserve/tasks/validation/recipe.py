@@ -1,7 +1,8 @@
 """Adds the loss, its gradient and the clients' training recipe to a held-out scorer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class RecipeScorer(HeldOutScorer):
             start = self._flat(named_tensors(trainee.model))
             trainee.model.train()
             devices = [] if self.backend.name == "cpu" else [torch.device(self.backend.name)]
-            with seeded(seed), torch.random.fork_rng(devices), torch.enable_grad():
+            with seeded(seed), torch.random.fork_rng(devices), _repeatable_gradients():
                 for device in devices:
                     with torch.cuda.device(device):
                         torch.cuda.manual_seed(seed)
@@ -72,8 +73,7 @@ class RecipeScorer(HeldOutScorer):
     def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.replica.model.modules())
-        cudnn = torch.backends.cudnn.flags(enabled=not recurrent, deterministic=True)
-        with self._timed(), seeded(self.seed), torch.enable_grad(), cudnn:
+        with self._timed(), seeded(self.seed), _repeatable_gradients(cudnn=not recurrent):
             self.replica.load(model)
             inputs, targets = self.examples(indices)
             try:
@@ -95,6 +95,13 @@ class RecipeScorer(HeldOutScorer):
             if (tensor := tensors[spec.name]) is not None:
                 flat[span].view(spec.shape).copy_(tensor.detach().to_dense())
         return flat
+
+
+@contextmanager
+def _repeatable_gradients(cudnn: bool = True) -> Iterator[None]:
+    flags = torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False)
+    with torch.enable_grad(), flags:
+        yield
 
 
 def _strata(targets: torch.Tensor) -> NDArray[np.intp]:
