@@ -57,7 +57,7 @@ def _float32(array: Any, threads: int | None) -> tuple[Backend, Any]:
 
 def _host_float32(array: Any) -> Any:
     if _is_tensor(array):
-        array = array.detach().float().numpy(force=True)
+        array = (array if array.element_size() == 8 else array.float()).numpy(force=True)
     if np.ma.is_masked(array):
         raise ConfigError(f"{_EXPECTED}, with none masked")
     try:
@@ -68,8 +68,14 @@ def _host_float32(array: Any) -> Any:
         raise ConfigError(f"{_EXPECTED}, not {array.dtype}")
     if array.dtype == np.float32 and array.strides[-1:] == (4,) and array.flags.aligned:
         return array
-    with np.errstate(over="ignore"):  # reported as a non-finite row
-        return array.astype(np.float32, order="C")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(np.float32, order="C")
+    except FloatingPointError:
+        where = (
+            f"row {np.nanargmax(np.abs(array)) // array.shape[1]}" if array.ndim == 2 else "a row"
+        )
+        raise ConfigError(f"{where} holds a value beyond float32's range of ±3.4e38") from None
 
 
 def _like(sample: Any, vector: Vector, backend: Backend) -> Any:

@@ -122,6 +122,7 @@ def test_a_rule_of_ones_own_gets_f_and_its_parameters():
         (torch.ones(2, 2, dtype=torch.complex64), "complex"),
         (np.ma.masked_equal([[1, 2], [3, 4]], 4), "masked"),
         (None, "real numbers"),
+        (np.array([[1, 2], [3, 1e300]]), "row 1 holds a value beyond float32"),
     ],
 )
 def test_bad_updates(updates, message):

@@ -128,6 +128,12 @@ def test_everyone_gated_round_after_round_is_reported_with_the_likely_cause():
     assert "client_examples" in outcomes[-1].alert
 
 
+def test_a_claimed_count_cannot_leave_batch_norm_a_batch_of_one():
+    validation = [part[:50] for part in make_task().validation]
+    task = make_task(batch_norm=True, client_examples=None, validation=validation)
+    assert Federation("guard", task=task, sizes=[100] * 3).play(claims=[76, 100, 100]).weights.any()
+
+
 def test_a_recipe_that_does_nothing_is_reported():
     outcome = Federation("guard", task=make_task(train=lambda *_: None)).play()
     assert outcome.update is None and "`train`" in outcome.alert

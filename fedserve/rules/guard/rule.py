@@ -44,7 +44,7 @@ class Guard(Rule):
         reference.refresh(context, updates.backend, sizes)
         if not reference.size:
             alert = (
-                "the task's `train` diverged or changed nothing on the validation data, so guard "
+                "the task's `train` failed, diverged or changed nothing on the validation data, so guard "
                 "cannot judge updates: check the run's training settings"
             )
             return Outcome(None, self.name, alert=alert)

@@ -13,7 +13,7 @@ from fedserve.kernels.base import Backend, Vector
 from fedserve.tasks.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tasks.validation.contest import exact_contest, race
-from fedserve.tasks.validation.scorer import Scorer
+from fedserve.tasks.validation.scorer import Scorer, tolerant
 from fedserve.tensors.layout import Layout
 
 # On a CPU, a batch whose activations stay in cache is nearly three times as fast as one of 1,000.
@@ -40,9 +40,11 @@ class HeldOutScorer(Scorer):
 
     def outputs(self, inputs: torch.Tensor) -> torch.Tensor | None:
         """The loaded model's outputs; None if any is not finite."""
-        with torch.no_grad():
+        with torch.no_grad(), tolerant():
             outputs = torch.cat([self.forward(batch) for batch in inputs.split(self.batch)])
-        return outputs if outputs.isfinite().all() else None
+            if outputs.isfinite().all():
+                return outputs
+        return None
 
     def examples(self, indices: NDArray[np.intp]) -> tuple[torch.Tensor, torch.Tensor]:
         rows = torch.as_tensor(indices, device=self.backend.name)

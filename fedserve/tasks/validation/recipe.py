@@ -15,6 +15,7 @@ from fedserve.tasks.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tasks.validation.held_out import HeldOutScorer
 from fedserve.tasks.validation.replica import Replica
+from fedserve.tasks.validation.scorer import tolerant
 from fedserve.tensors.access import named_tensors
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
@@ -47,47 +48,50 @@ class RecipeScorer(HeldOutScorer):
     def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
         assert self.task.train is not None
         trainee = self._trainee
+        has_buffers = self.layout.parameter_count < self.layout.float_count
+        batch = self.config.get("batch_size")
+        if has_buffers and len(indices) % (batch if isinstance(batch, int) and batch else 2) == 1:
+            indices = np.resize(indices, len(indices) + 1)  # BatchNorm refuses a last batch of one
         with self._timed():
             trainee.load(model)
-            start = self._flat(named_tensors(trainee.model))
             trainee.model.train()
-            devices = [] if self.backend.name == "cpu" else [torch.device(self.backend.name)]
-            with seeded(seed), torch.random.fork_rng(devices), _repeatable_gradients():
-                for device in devices:
-                    with torch.cuda.device(device):
-                        torch.cuda.manual_seed(seed)
+            start = self._flat(named_tensors(trainee.model))
+            update = torch.full_like(start, math.nan)
+            with seeded(seed), _seeded_device(self.backend.name, seed), _gradients(), tolerant():
                 self.task.train(trainee.model, *self.examples(indices), dict(self.config))
-            update = self._flat(named_tensors(trainee.model)).sub_(start)
+                update = self._flat(named_tensors(trainee.model)).sub_(start)
             trainee.model.zero_grad()
             trainee.restore()
             return self.backend.from_torch(update)
 
     def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
-        with self._timed(), seeded(self.seed):
+        loss = math.inf
+        with self._timed(), seeded(self.seed), tolerant():
             self.replica.load(model)
             inputs, targets = self.examples(indices)
-            outputs = self.outputs(inputs)
-            loss = math.inf if outputs is None else float(self._criterion(outputs, targets))
-            return loss if math.isfinite(loss) else math.inf
+            if (outputs := self.outputs(inputs)) is not None:
+                loss = float(self._criterion(outputs, targets))
+        return loss if math.isfinite(loss) else math.inf
 
     def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.replica.model.modules())
-        with self._timed(), seeded(self.seed), _repeatable_gradients(cudnn=not recurrent):
+        with self._timed(), seeded(self.seed), _gradients(cudnn=not recurrent), tolerant():
             self.replica.load(model)
-            inputs, targets = self.examples(indices)
-            try:
-                for rows in torch.arange(len(indices)).split(self.batch):
-                    outputs = self.forward(inputs[rows])
-                    if not outputs.isfinite().all():
-                        return None
-                    (self._criterion(outputs, targets[rows]) * len(rows) / len(indices)).backward()
-                tensors = named_tensors(self.replica.model)
-                flat = self._flat({name: tensor.grad for name, tensor in tensors.items()})
-            finally:
-                self.replica.model.zero_grad()
+            self.replica.model.zero_grad()
+            for inputs, targets in zip(
+                *(x.split(self.batch) for x in self.examples(indices)), strict=True
+            ):
+                outputs = self.forward(inputs)
+                if not outputs.isfinite().all():
+                    return None
+                (self._criterion(outputs, targets) * len(inputs) / len(indices)).backward()
+            tensors = named_tensors(self.replica.model)
+            flat = self._flat({name: tensor.grad for name, tensor in tensors.items()})
             gradient = self.backend.from_torch(flat)
-            return gradient if self.backend.first_non_finite(gradient) is None else None
+            if self.backend.first_non_finite(gradient) is None:
+                return gradient
+        return None
 
     def _flat(self, tensors: Mapping[str, torch.Tensor | None]) -> torch.Tensor:
         flat = torch.zeros(self.layout.float_count, dtype=torch.float32, device=self.backend.name)
@@ -98,7 +102,18 @@ class RecipeScorer(HeldOutScorer):
 
 
 @contextmanager
-def _repeatable_gradients(cudnn: bool = True) -> Iterator[None]:
+def _seeded_device(device: str, seed: int) -> Iterator[None]:
+    if device == "cpu":
+        yield
+        return
+    with torch.random.fork_rng([torch.device(device)]), torch.cuda.device(device):
+        torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _gradients(cudnn: bool = True) -> Iterator[None]:
+    """Turns gradients on, and makes them repeatable on a GPU."""
     flags = torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False)
     with torch.enable_grad(), flags:
         yield

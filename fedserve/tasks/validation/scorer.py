@@ -16,6 +16,15 @@ from fedserve.tensors.state import ModelState
 log = logging.getLogger("fedserve")
 
 
+@contextmanager
+def tolerant() -> Iterator[None]:
+    """Ends the block if the task's code rejects wild values, which a client may have caused."""
+    try:
+        yield
+    except (ValueError, ArithmeticError) as error:
+        log.warning("the task's code failed on a candidate model, which ranks last: %r", error)
+
+
 class Scorer:
     def __init__(self, task: Task, layout: Layout, backend: Backend, seed: int) -> None:
         self.task = task
@@ -33,12 +42,9 @@ class Scorer:
             if self.backend.first_non_finite(model) is not None:
                 return -math.inf
             self.replica.load(model)
-            try:
-                with seeded(self.seed):  # every candidate meets the same random numbers
-                    score = float(self._score_loaded())
-            except (ValueError, ArithmeticError) as error:  # as scikit-learn's metrics do on NaN
-                log.warning("a model ranks last because the task could not score it: %r", error)
-                return -math.inf
+            score = -math.inf
+            with seeded(self.seed), tolerant():  # every candidate meets the same random numbers
+                score = float(self._score_loaded())
             return score if math.isfinite(score) else -math.inf
 
     def contest(
