@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -11,13 +11,13 @@ import grpc
 from fedserve.access.members import Member, Role
 from fedserve.server.gate import Gate
 from fedserve.server.hub import Hub
+from fedserve.server.logs import Throttle
 from fedserve.server.refusals import CallRefused
 
 log = logging.getLogger("fedserve")
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 _Code = grpc.StatusCode
-_SECONDS_BETWEEN_WARNINGS = 10  # or a stranger could fill the disk with log lines
 
 
 class Calls:
@@ -25,7 +25,7 @@ class Calls:
 
     def __init__(self, hub: Hub, gate: Gate, role: Role) -> None:
         self._hub, self._gate, self._role = hub, gate, role
-        self._next_warning = 0.0
+        self._warnings = Throttle()
 
     def unary(self, call: Handler) -> grpc.RpcMethodHandler:
         return grpc.unary_unary_rpc_method_handler(self._answering(call), None, _serialize)
@@ -43,10 +43,16 @@ class Calls:
                 return await self._guarded(call, request, context)
             except CallRefused as refusal:
                 status, message, metadata = refusal.status, str(refusal), refusal.metadata
+            except grpc.aio.InternalError:  # the peer hung up
+                status, message, metadata = _Code.CANCELLED, "the call was cancelled", ()
             self._hub.refused_calls[status.name.lower()] += 1
-            if status in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
-                self._warn(context, message)
-            await context.abort(status, message, metadata)
+            if (
+                status in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED)
+                and self._warnings.allows()
+            ):
+                log.warning("refused a call from %s: %s", context.peer(), message)
+            with suppress(grpc.aio.InternalError):
+                await context.abort(status, message, metadata)
 
         return answer
 
@@ -72,11 +78,6 @@ class Calls:
             message = f"this call is for {self._role}s, and {member.name} is not one"
             raise CallRefused(_Code.PERMISSION_DENIED, message)
         return member
-
-    def _warn(self, context: Any, message: str) -> None:
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            log.warning("refused a call from %s: %s", context.peer(), message)
 
 
 def _serialize(message: Any) -> bytes:

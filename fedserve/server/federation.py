@@ -12,6 +12,7 @@ from fedserve.names import one_line
 from fedserve.server.calls import Calls
 from fedserve.server.gate import Gate
 from fedserve.server.hub import Hub
+from fedserve.server.logs import Throttle
 from fedserve.server.refusals import CallRefused, busy, parse
 from fedserve.server.run import Run
 from fedserve.server.transfers import Transfers
@@ -26,6 +27,7 @@ class Federation:
     def __init__(self, hub: Hub, gate: Gate) -> None:
         self._hub, self._gate, self._limits = hub, gate, hub.config.limits
         self._transfers = Transfers(gate, self._limits)
+        self._farewells = Throttle()
 
     def handler(self) -> grpc.GenericRpcHandler:
         calls = Calls(self._hub, self._gate, "site")
@@ -100,7 +102,7 @@ class Federation:
             machine.drop(client, assignment.round, "declined", reason or "the client left")
         machine.presence.forget(client)
         run.changed.set()
-        if reason:
+        if reason and self._farewells.allows():
             run.log.warning("%s left: %s", client, reason)
         return pb.LeaveResponse()
 

@@ -2,11 +2,27 @@
 
 import json
 import logging
+import time
+from collections import deque
 from datetime import UTC, datetime
 
 from fedserve.names import one_line
 
 _MAX_MESSAGE = 4000
+
+
+class Throttle:
+    """Twenty lines a minute, for what a caller could repeat until the disk is full."""
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque(maxlen=20)
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        if len(self._times) == self._times.maxlen and now - self._times[0] < 60:
+            return False
+        self._times.append(now)
+        return True
 
 
 class _Text(logging.Formatter):

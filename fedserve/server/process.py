@@ -9,12 +9,14 @@ from contextlib import suppress
 
 from fedserve.config import Config
 from fedserve.errors import FedserveError
+from fedserve.server.allocator import keep_freed_memory
 from fedserve.server.app import App
 
 log = logging.getLogger("fedserve")
 
 
 async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
+    keep_freed_memory()  # before gRPC has threads
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each connected client takes a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
