@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedserve.cli import access, audit, doctor, runs, serve, state, status
+from fedserve.cli import access, audit, doctor, init, runs, serve, state, status
 from fedserve.errors import FedserveError
 
 
@@ -43,7 +43,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for command in (
-        *(serve.serve, status.status, audit.audit, state.export, state.rollback),
+        *(init.init, serve.serve, status.status, audit.audit, state.export, state.rollback),
         *(access.certify, access.enrol, access.amend, access.revoke, access.sites, doctor.doctor),
     ):
         app.command()(command)
@@ -60,3 +60,8 @@ def main() -> None:
         build_app()(prog_name="fedserve")
     except (FedserveError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: {error}. If this is a client-only install, this command needs the full one: "
+            "`pip install .` in fedserve's source, with a C++ compiler"
+        )

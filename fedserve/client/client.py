@@ -75,6 +75,12 @@ class Client:
                 request = pb.LeaveRequest(caller=session.caller, reason=one_line(reason))
                 self._connection.leave(request)
 
+    @property
+    def session(self) -> Session:
+        """The run's layout and the protocol's calls. The first use waits for the server."""
+        self._session = self._session or Session(self._connection, self._caller, self._patience)
+        return self._session
+
     def rounds(self, model: Any) -> Iterator[Round]:
         """Loads each round's weights into `model`, and at the end the final ones."""
         while round_ := self.receive(model):
@@ -106,13 +112,12 @@ class Client:
 
     def _join(self, model: Any) -> Session:
         tensors = named_tensors(model)
-        self._session = self._session or Session(self._connection, self._caller, self._patience)
         try:
-            self._session.layout.match(tensors)
+            self.session.layout.match(tensors)
         except UpdateRefused as refusal:
-            client = self._session.caller.client_id
+            client = self.session.caller.client_id
             raise UpdateRefused(f"{client} cannot take part: {refusal}") from None
-        return self._session
+        return self.session
 
     def _load(self, session: Session, model: Any, model_hash: str) -> Arrays:
         layout = session.layout

@@ -19,6 +19,11 @@ class Policy:
     max_staleness: int = 0
     buffer_size: int | None = None
 
+    def shortfall(self, updates: int) -> str | None:
+        if updates >= self.quorum:
+            return None
+        return f"{updates} usable updates, but min_clients is {self.quorum}"
+
     @property
     def slots(self) -> int:
         """The most rows that can be in use at once."""

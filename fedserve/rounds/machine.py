@@ -214,10 +214,7 @@ class RoundMachine:
         records += self._dropped.values()
         self._dropped = {}
         records.sort(key=lambda record: record.client_id)
-        shortfall = None
-        if len(entries) < self.policy.quorum:
-            shortfall = f"{len(entries)} usable updates, but min_clients is {self.policy.quorum}"
-        return ClosedRound(self.number, entries, records, shortfall)
+        return ClosedRound(self.number, entries, records, self.policy.shortfall(len(entries)))
 
     def settle(self, closed: ClosedRound) -> None:
         """The closed round is on disk, so its rows may be written again."""

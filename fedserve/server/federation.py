@@ -52,6 +52,7 @@ class Federation:
             frozen_hash=aggregator.frozen.hash if plan.layout.frozen else "",
             update_dtype=plan.config.transfer,
             config_json=json.dumps(plan.training),
+            declared_order=plan.declared_order,
         )
 
     async def _poll(self, message: bytes, context: Any) -> pb.PollResponse:

@@ -68,12 +68,7 @@ class Ingest:
 
     def checked_integers(self) -> NDArray[np.int64]:
         """Checks every value of the update, and returns the part that has no row."""
-        layout = self._plan.layout
         column = self._plan.backend.first_non_finite(self._rows.row(self._slot))
-        if column is not None:
-            raise UpdateRefused(f"{layout.tensor_at(column)!r} holds NaN or infinity", "values")
         integers = np.frombuffer(self._integer_bytes, np.int64)
-        for spec, span in layout.integers:
-            if (integers[span].astype(spec.dtype) != integers[span]).any():
-                raise UpdateRefused(f"{spec.name!r} holds a value beyond {spec.dtype}", "values")
+        self._plan.layout.check_values(column, integers)
         return integers

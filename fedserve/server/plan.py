@@ -19,6 +19,7 @@ from fedserve.store.disk import Disk
 from fedserve.tasks.registry import load_task
 from fedserve.tasks.task import Task
 from fedserve.tasks.validation import make_validator
+from fedserve.tensors.access import named_tensors
 from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
 
@@ -57,6 +58,7 @@ class Plan:
     """The settings that clients get as `round_.config`."""
     meaning: dict[str, Any]
     """Everything that must stay the same for a stored run to resume."""
+    declared_order: list[str]
 
 
 def make_plan(config: RunConfig, server: ServerConfig, embedding: Embedding) -> tuple[Plan, Any]:
@@ -84,12 +86,15 @@ def make_plan(config: RunConfig, server: ServerConfig, embedding: Embedding) -> 
         max_staleness=config.max_staleness,
         buffer_size=config.buffer_size,
     )
+    backend.require_room(policy.slots * rule.matrix_copies, layout.float_count)
     meaning = config.model_dump(mode="json", exclude=_ADJUSTABLE)
     meaning.update(rule=rule_name, config=training)
     meaning["task_params"].pop("data_dir", None)  # data may move
     if config.weights:  # so may this file, but it may not change
         meaning["weights"] = f"a file with checksum {checksum(task.model)}"
-    return Plan(config, layout, backend, validator, rule, policy, training, meaning), task.model
+    order = [] if config.weights else list(named_tensors(task.model))
+    plan = Plan(config, layout, backend, validator, rule, policy, training, meaning, order)
+    return plan, task.model
 
 
 def _configured_task(config: RunConfig) -> Task:

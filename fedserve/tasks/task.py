@@ -23,7 +23,10 @@ class Task:
     """model -> a score, higher being better: an alternative to `validation`, for any model."""
 
     train: Callable[[Any, Any, Any, Mapping[str, Any]], None] | None = None
-    """(model, inputs, targets, config): trains in place, just as a client does in one round."""
+    """(model, inputs, targets, config): trains in place, just as a client does in one round.
+
+    The model and the examples, which are tensors, are on the server's device.
+    """
 
     config: Mapping[str, Any] = field(default_factory=dict)
     """Training settings, sent to clients as `round_.config`. The run's `config` overrides them."""

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fedserve.errors import UpdateRefused
-from fedserve.tensors.access import FLOAT_DTYPES, dtype_name
+from fedserve.tensors.access import FLOAT_DTYPES, INTEGER_DTYPES, dtype_name
 
 Role = Literal["parameter", "buffer", "integer", "frozen"]
 ROLES: tuple[Role, ...] = ("parameter", "buffer", "integer", "frozen")
@@ -81,8 +81,14 @@ class Layout:
             for row in rows
         )
 
-    def tensor_at(self, column: int) -> str:
-        return next(spec.name for spec, span in self.floats if column < span.stop)
+    def check_values(self, non_finite_column: int | None, integers: NDArray[np.int64]) -> None:
+        """Raises `UpdateRefused`, naming the tensor, for a value that the model cannot hold."""
+        if non_finite_column is not None:
+            name = next(spec.name for spec, span in self.floats if non_finite_column < span.stop)
+            raise UpdateRefused(f"{name!r} holds NaN or infinity", "values")
+        for spec, span in self.integers:
+            if (integers[span].astype(spec.dtype) != integers[span]).any():
+                raise UpdateRefused(f"{spec.name!r} holds a value beyond {spec.dtype}", "values")
 
     def match(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A client's tensors by the layout's names; raises `UpdateRefused` if they do not fit."""
@@ -111,7 +117,7 @@ def _check_fit(name: str, tensor: Any, spec: TensorSpec) -> None:
             f"{name!r} has shape {tuple(tensor.shape)}, but the run's model has {spec.shape}"
         )
     dtype = dtype_name(tensor)
-    if (dtype in FLOAT_DTYPES) != (spec.dtype in FLOAT_DTYPES):
+    if dtype not in (FLOAT_DTYPES if spec.dtype in FLOAT_DTYPES else INTEGER_DTYPES):
         raise UpdateRefused(f"{name!r} is {dtype}, but the run's model has {spec.dtype}")
 
 

@@ -34,20 +34,22 @@ class DescribeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json")
+    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
     FROZEN_HASH_FIELD_NUMBER: _ClassVar[int]
     UPDATE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_ORDER_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     layout_hash: str
     frozen_hash: str
     update_dtype: str
     config_json: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ...) -> None: ...
+    declared_order: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PollRequest(_message.Message):
     __slots__ = ("caller",)

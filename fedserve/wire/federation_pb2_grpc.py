@@ -85,7 +85,8 @@ class FederationServicer(object):
 
     def Download(self, request, context):
         """Open to a client with an assignment, and to every client once the run is finished.
-        FAILED_PRECONDITION means that this model is no longer on offer: Decline, and Poll again.
+        FAILED_PRECONDITION means that this model is not on offer: Poll again, and Decline if the
+        same assignment fails twice.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

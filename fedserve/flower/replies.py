@@ -1,0 +1,60 @@
+"""Checks what Flower's nodes send back."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from flwr.app import Message, RecordDict
+
+from fedserve.config import Limits
+from fedserve.errors import UpdateRefused
+from fedserve.kernels.base import Vector
+from fedserve.names import one_line
+from fedserve.rounds.assignments import Update
+from fedserve.server.plan import Plan
+from fedserve.tensors.difference import float_difference, integer_values
+from fedserve.tensors.state import Arrays
+
+_MAX_EXAMPLES = Limits().max_examples
+
+
+def _examples(reply: Message, key: str) -> int:
+    if reply.has_error():
+        raise UpdateRefused(f"it replied with an error: {one_line(reply.error.reason or '')}")
+    counts = [record.get(key) for record in reply.content.metric_records.values()]
+    if len(counts) != 1 or not isinstance(count := counts[0], int | float):
+        raise UpdateRefused(f"the reply needs one MetricRecord, with {key!r} in it")
+    if not 1 <= count <= _MAX_EXAMPLES:
+        raise UpdateRefused(f"{key} is {count}, but must be from 1 to {_MAX_EXAMPLES}")
+    return int(count)
+
+
+def read_update(reply: Message, key: str, start: Arrays, plan: Plan) -> tuple[Vector, Update]:
+    examples = _examples(reply, key)
+    records = list(reply.content.array_records.values())
+    if len(records) != 1:
+        raise UpdateRefused(f"the reply has {len(records)} ArrayRecords instead of one")
+    try:
+        model = {name: array.numpy() for name, array in records[0].items()}
+    except Exception as error:  # NumPy's parser fails in many ways on hostile bytes
+        raise UpdateRefused(f"its arrays cannot be read: {one_line(str(error))}") from error
+    row = plan.backend.from_host(float_difference(model, start, plan.layout))
+    integers = integer_values(model, plan.layout)
+    plan.layout.check_values(plan.backend.first_non_finite(row), integers)
+    return row, Update(examples, checksum=0, integers=integers)
+
+
+def usable_metrics(replies: Iterable[Message], key: str) -> list[RecordDict]:
+    """The largest group of replies that report the same metrics, all finite."""
+    groups = defaultdict(list)
+    for reply in replies:
+        try:
+            _examples(reply, key)
+        except UpdateRefused:
+            continue
+        (metrics,) = reply.content.metric_records.values()
+        lists = {name: v if isinstance(v, list) else [v] for name, v in metrics.items()}
+        if all(math.isfinite(value) for values in lists.values() for value in values):
+            form = {(name, len(lists[name]), isinstance(metrics[name], list)) for name in metrics}
+            groups[frozenset(form)].append(reply.content)
+    return max(groups.values(), key=len, default=[])
