@@ -45,6 +45,7 @@ class Settings(Failure):
     """For rules that take it. None: ⌊affected clients × sampling fraction⌋."""
     strict: bool = False
     weighting: Literal["equal", "examples"] = "equal"
+    transfer: Literal["float32", "bfloat16"] = "float32"
     min_clients: Count | None = None
     """None: 1, or the server's default under `strict`."""
 

@@ -101,6 +101,7 @@ def _server(scenario: Scenario) -> Server:
         "rule_params": settings.rule_params | {"f": settings.f},
         "strict": settings.strict,
         "weighting": settings.weighting,
+        "transfer": settings.transfer,
         "clients_per_round": 1 if alone else settings.clients_per_round,
         "min_clients": 1 if alone else settings.min_clients,
         "max_staleness": settings.max_delay if settings.stragglers else 0,

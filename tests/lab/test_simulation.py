@@ -22,6 +22,7 @@ EVERYTHING = {
     "min_delay": 2,
     "max_delay": 2,
     "prox_mu": 0.1,
+    "transfer": "bfloat16",
     "partial_work": 0.3,
     "evaluate_every": 5,
 }
