@@ -1,0 +1,75 @@
+"""Each example, run as its README says."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedserve.store.reader import RunReader
+from tests.server.harness import free_port, serving
+
+ROOT = Path(__file__).parents[2]
+
+
+def federate(name, tmp_path, programs, prepare=None):
+    """Returns each site's last line as words, and the run's history."""
+    shutil.copytree(ROOT / "protos", tmp_path / "protos")
+    folder = shutil.copytree(ROOT / "clients/examples" / name, tmp_path / "clients/examples" / name)
+    if prepare:
+        subprocess.run(prepare, cwd=folder, check=True)
+    address, config = f"127.0.0.1:{free_port()}", folder / "fedserve.toml"
+    config.write_text(config.read_text().replace('"127.0.0.1:7040"', f'"{address}"\nhttp = false'))
+    options = {
+        "cwd": folder,
+        "stdout": subprocess.PIPE,
+        "env": os.environ | {"OMP_NUM_THREADS": "1"},
+    }
+    with serving(config, "--exit-when-done") as server:
+        sites = [
+            subprocess.Popen([*program, str(site), address], text=True, **options)
+            for site, program in enumerate(programs)
+        ]
+        try:
+            assert server.wait(400) == 0, config.with_suffix(".log").read_text()
+            outputs = [site.communicate(timeout=60)[0] for site in sites]
+        finally:
+            for site in sites:
+                site.kill()
+    assert [site.returncode for site in sites] == [0] * len(sites)
+    with RunReader(folder / "state/runs/default") as stored:
+        return [output.splitlines()[-1].split() for output in outputs], list(stored.history())
+
+
+PYTHON = [sys.executable, "client.py"]
+
+
+@pytest.mark.timeout(500)
+@pytest.mark.parametrize(
+    ("name", "sites", "accuracy"),
+    [
+        ("pytorch", 3, 0.55),
+        ("sklearn", 3, 0.9),
+        pytest.param("lora", 2, 0.9, marks=pytest.mark.heavy),
+    ],
+)
+def test_the_example_learns(name, sites, accuracy, tmp_path):
+    lines, _ = federate(name, tmp_path, [PYTHON] * sites)
+    assert all(line == lines[0] for line in lines)
+    assert float(lines[0][1]) > accuracy
+    checkpoints = tmp_path.glob("**/checkpoints/*")
+    assert max(path.stat().st_size for path in checkpoints) < 200_000  # so no pretrained encoder
+
+
+@pytest.mark.heavy
+def test_a_node_site_trains_beside_python_sites(tmp_path):
+    programs = [["node", "client.mjs"], PYTHON, PYTHON]
+    lines, history = federate(
+        "node", tmp_path, programs, ["npm", "install", "--no-audit", "--no-fund"]
+    )
+    for line in lines:
+        assert list(map(float, line[1:])) == pytest.approx([3, -2, 1], abs=0.02)
+    node = [(record.clients[0].client_id, record.clients[0].status) for record in history]
+    assert node == [("node-0", "accepted")] * 20
