@@ -44,8 +44,8 @@ class Guard(Rule):
         reference.refresh(context, updates.backend, sizes)
         if not reference.size:
             alert = (
-                "the task's `train` failed, diverged or changed nothing on the validation data, so guard "
-                "cannot judge updates: check the run's training settings"
+                "the task's `train` failed, diverged or changed nothing on the validation data, "
+                "so guard cannot judge updates: check the run's training settings"
             )
             return Outcome(None, self.name, alert=alert)
 

@@ -1,5 +1,6 @@
 """Scores a torch Module on held-out examples that stay on the back end's device."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from fedserve.kernels.base import Backend, Vector
 from fedserve.tasks.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tasks.validation.contest import exact_contest, race
+from fedserve.tasks.validation.replica import Replica
 from fedserve.tasks.validation.scorer import Scorer, tolerant
 from fedserve.tensors.layout import Layout
 
@@ -24,6 +26,12 @@ _GPU_BATCH = 512
 class HeldOutScorer(Scorer):
     def __init__(self, task: Task, layout: Layout, backend: Backend, seed: int) -> None:
         super().__init__(task, layout, backend, seed)
+        if task.evaluate is not None:
+            self.replicas.append(Replica(task.model, layout, backend))
+        self.replica = self.replicas[-1]
+        self.criterion: Any = task.loss or torch.nn.functional.cross_entropy
+        if isinstance(task.loss, torch.nn.Module):  # it may hold class weights
+            self.criterion = copy.deepcopy(task.loss).to(backend.name)
         self.batch = _CPU_BATCH if backend.name == "cpu" else _GPU_BATCH
         self.inputs, self.targets = _on_device(task.validation, layout, backend.name)
         with seeded(seed), torch.no_grad():
@@ -73,7 +81,6 @@ class HeldOutScorer(Scorer):
 
     def _score_loaded(self) -> float:
         if self.task.evaluate is not None:
-            self.replica.model.eval()
             return super()._score_loaded()
         outputs = self.outputs(self.inputs)
         if outputs is None:
@@ -82,8 +89,7 @@ class HeldOutScorer(Scorer):
             return self.task.metric(outputs.cpu(), self.targets.cpu())
         if self.classifies:
             return int((outputs.argmax(1) == self.targets).sum()) / len(outputs)
-        assert self.task.loss is not None
-        return -float(self.task.loss(outputs, self.targets))
+        return -float(self.criterion(outputs, self.targets))
 
     def _probe(self) -> torch.Tensor:
         """Outputs for two examples, in `channels_last` if the model allows it: twice as fast."""
@@ -100,7 +106,7 @@ class HeldOutScorer(Scorer):
                 "set `evaluate` in place of `validation`"
             )
         kernels = [weight for weight in model.parameters() if weight.ndim == 4]
-        if kernels and self.task.evaluate is None:
+        if kernels:
             for kernel in kernels:
                 kernel.data = kernel.data.to(memory_format=torch.channels_last)
             try:

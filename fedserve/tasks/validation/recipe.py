@@ -36,14 +36,10 @@ class RecipeScorer(HeldOutScorer):
         self.config = {**task.config, **config}
         self.client_examples = task.client_examples
         self.strata = _strata(self.targets)
-        self._criterion = task.loss or torch.nn.functional.cross_entropy
         # A second copy, as a client would hold it: the first is laid out for fast evaluation.
         self._trainee = Replica(task.model, layout, backend)
+        self.replicas.append(self._trainee)
         self.set_state(ModelState.of(task.model, layout))
-
-    def set_state(self, state: ModelState) -> None:
-        super().set_state(state)
-        self._trainee.follow(state)
 
     def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
         assert self.task.train is not None
@@ -70,7 +66,7 @@ class RecipeScorer(HeldOutScorer):
             self.replica.load(model)
             inputs, targets = self.examples(indices)
             if (outputs := self.outputs(inputs)) is not None:
-                loss = float(self._criterion(outputs, targets))
+                loss = float(self.criterion(outputs, targets))
         return loss if math.isfinite(loss) else math.inf
 
     def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
@@ -85,7 +81,7 @@ class RecipeScorer(HeldOutScorer):
                 outputs = self.forward(inputs)
                 if not outputs.isfinite().all():
                     return None
-                (self._criterion(outputs, targets) * len(inputs) / len(indices)).backward()
+                (self.criterion(outputs, targets) * len(inputs) / len(indices)).backward()
             tensors = named_tensors(self.replica.model)
             flat = self._flat({name: tensor.grad for name, tensor in tensors.items()})
             gradient = self.backend.from_torch(flat)

@@ -13,11 +13,11 @@ from fedserve.tensors.state import ModelState
 
 
 class Replica:
-    def __init__(self, model: Any, layout: Layout, backend: Backend) -> None:
+    def __init__(self, model: Any, layout: Layout, backend: Backend, *, move: bool = True) -> None:
         self.is_module = not isinstance(model, Mapping)
         self.model = copy.deepcopy(model)
         if self.is_module:
-            self.model.to(backend.name).eval()
+            self.model.to(backend.name if move else None).eval()
         self.layout = layout
         self.backend = backend
         self._state: ModelState | None = None

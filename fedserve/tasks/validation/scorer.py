@@ -30,18 +30,21 @@ class Scorer:
         self.task = task
         self.backend = backend
         self.seed = seed
-        self.replica = Replica(task.model, layout, backend)
+        # `evaluate` brings its own data, so it gets the model on the device it was made on.
+        self.scored = Replica(task.model, layout, backend, move=task.evaluate is None)
+        self.replicas = [self.scored]
         self.seconds = 0.0
 
     def set_state(self, state: ModelState) -> None:
         """Brings integer, frozen and float64 tensors up to date; call it before each round."""
-        self.replica.follow(state)
+        for replica in self.replicas:
+            replica.follow(state)
 
     def score(self, model: Vector) -> float:
         with self._timed():
             if self.backend.first_non_finite(model) is not None:
                 return -math.inf
-            self.replica.load(model)
+            self.scored.load(model)
             score = -math.inf
             with seeded(self.seed), tolerant():  # every candidate meets the same random numbers
                 score = float(self._score_loaded())
@@ -56,7 +59,9 @@ class Scorer:
 
     def _score_loaded(self) -> float:
         assert self.task.evaluate is not None
-        return self.task.evaluate(self.replica.model)
+        if self.scored.is_module:
+            self.scored.model.eval()
+        return self.task.evaluate(self.scored.model)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
