@@ -33,9 +33,9 @@ def _tweets(name: PurePath, content: bytes) -> Iterator[tuple[str, str, int]]:
     """User, text and label."""
     if name.suffix.lower() == ".csv":
         for place, (polarity, *_, user, text) in read_rows(name, content, _COLUMNS):
-            if polarity not in _LABELS:
+            if (label := _LABELS.get(polarity.removesuffix(".0"))) is None:
                 raise DataError(f"{place}: the polarity must be 0, 2 or 4, not {polarity!r}")
-            yield user, text, _LABELS[polarity]
+            yield user, text, label
         return
     for account in leaf.read_users(name, content, classes=2):
         for fields, label in zip(account.inputs, account.labels, strict=True):

@@ -119,7 +119,7 @@ def digest(files: Mapping[str, Path]) -> str:
     total = xxhash.xxh3_128()
     for name, path in files.items():
         with path.open("rb") as file:
-            content = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+            content = hashlib.file_digest(file, xxhash.xxh3_128)
         total.update(f"{name!a}{content.hexdigest()}".encode())
     return total.hexdigest()
 

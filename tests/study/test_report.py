@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -114,5 +115,6 @@ def test_a_browser_draws_the_curves(report, tmp_path):
     page = (report[0] / "report.html").as_uri()
     subprocess.run([chromium, *flags, page], check=True, capture_output=True, timeout=200)
     with Image.open(tmp_path / "page.png") as picture:
-        counts = {colour: n for n, colour in picture.convert("RGB").getcolors(1 << 24)}
-    assert counts[0xFF, 0x7F, 0x0E] > 700  # the median's orange: its swatches alone are far fewer
+        red, green, blue = np.asarray(picture.convert("RGB"), int).transpose(2, 0, 1)
+    # The ensemble's flat curves; its swatches in one row of the page are a tenth as wide.
+    assert ((green > red + 40) & (green > blue + 40)).sum(axis=1).max() > 250

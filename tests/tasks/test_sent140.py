@@ -61,7 +61,7 @@ def test_leaf_json_gives_the_same_as_the_csv(tmp_path):
         users[user][0].append(["1", "date", "NO_QUERY", user, text, "training"])
         users[user][1].append(label)
     task, data = load("sent140", write_leaf(tmp_path / "all_data.json", users))
-    csv_task, csv_data = load("sent140", write_csv(tmp_path / "a.csv", by_user))
+    csv_task, csv_data = load("sent140", write_csv(tmp_path / "a.csv", by_user, delimiter=";"))
     assert texts(task, data.train) == texts(csv_task, csv_data.train)
 
 
@@ -79,7 +79,7 @@ def test_users_and_vocabulary_size_keep_the_commonest(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("0;1;date;q;user;text", "line 1: expected 6 comma-separated values"),
+        ("0,1,date,user,text", "line 1: expected 6 values"),
         ("0,1,d,q,u,a\n1,1,d,q,u,b", "line 2: the polarity must be 0, 2 or 4, not '1'"),
         ('0,1,d,q,u,"cut o', "not valid CSV"),
         ("", "no tweets"),

@@ -1,5 +1,6 @@
 """Where runs happen: on this machine, or on a Dask cluster. Results come back as values."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Protocol
@@ -42,6 +43,9 @@ class DaskExecutor:
             import distributed
         except ImportError:
             raise ConfigError("--scheduler needs Dask: install fedserve's `dask` extra") from None
+        # It logs a traceback for each fault that is reported in one line below.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
         try:
             client = distributed.Client(self._address, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError, TypeError) as error:

@@ -57,6 +57,8 @@ def read_study(path: Path, overrides: Mapping[str, Any]) -> tuple[Heading, list[
     """`overrides` replace their keys in every grid."""
     shared = read_toml(path)
     given = {key: shared.pop(key) for key in Heading.model_fields if key in shared}
+    if not shared and not given.get("grid"):
+        raise ConfigError(f"{path} describes no runs: give it a task, rules and failures")
     heading = Heading.parse({"title": path.stem} | given, path)
     runs: list[Settings] = []
     for number, grid in enumerate(heading.grid or [{}], start=1):
