@@ -35,7 +35,7 @@ struct Planner {
 
   // Depth first, so that a large n does most of its work inside the first-level cache.
   void sort(size_t first, size_t span) {
-    if (span <= kSortBlock) return;
+    if (span <= kRowBlock) return;
     const size_t middle = first + span / 2, stride = span / kMergeRadix;
     sort(first, span / 2);
     if (middle >= n) return;
@@ -45,6 +45,16 @@ struct Planner {
     for (size_t part = 0; part < kMergeRadix; ++part) clean(first + part * stride, stride);
   }
 };
+
+// Extends `run` if `step` is its next repeat.
+bool absorb(SortStep& run, const SortStep& step) {
+  if (run.kind != step.kind || run.count != step.count || run.stride != step.stride) return false;
+  const std::int32_t first = step.first - run.first, second = step.second - run.second;
+  if (run.repeats == 1) run.first_shift = first, run.second_shift = second;
+  if (first != run.repeats * run.first_shift || second != run.repeats * run.second_shift) return false;
+  ++run.repeats;
+  return true;
+}
 
 }  // namespace
 
@@ -66,8 +76,11 @@ std::vector<SortStep> plan_sort(size_t n, const std::vector<RankRange>& wanted) 
     for (size_t i = 0; i < step->count; ++i) needed[slot(*step, i)] = true;
     kept.push_back(*step);
   }
-  std::reverse(kept.begin(), kept.end());
-  return kept;
+
+  std::vector<SortStep> runs;
+  for (auto step = kept.rbegin(); step != kept.rend(); ++step)
+    if (runs.empty() || !absorb(runs.back(), *step)) runs.push_back(*step);
+  return runs;
 }
 
 }  // namespace fedserve

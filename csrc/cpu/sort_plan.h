@@ -6,7 +6,7 @@
 
 namespace fedserve {
 
-// The steps that take n values, sorted in blocks of kSortBlock, to where the wanted ranks are right.
+// The steps that take n values, sorted in blocks of kRowBlock, to where the wanted ranks are right.
 std::vector<SortStep> plan_sort(size_t n, const std::vector<RankRange>& wanted);
 
 }  // namespace fedserve

@@ -13,7 +13,7 @@ using std::size_t;
 constexpr size_t kLine = 16;          // floats in a cache line; a multiple of every vector width
 constexpr size_t kTile = 512;         // columns that are summed in lanes before a float64 total
 constexpr size_t kPairBlock = 4;      // pairs are computed in blocks of 4 × 4 rows
-constexpr size_t kSortBlock = 32;     // rows that one unrolled network sorts
+constexpr size_t kRowBlock = 32;     // rows that one unrolled network sorts
 constexpr size_t kMergeRadix = 16;    // rows that a merging step holds in registers
 
 // A whole number of lines from each of n rows.
@@ -24,11 +24,13 @@ struct Window {
 };
 
 // Part of a sorting network: the `count` slots first + i·stride. A merging step joins two sorted
-// halves, and the slots of its second half start at `second`.
+// halves, and the slots of its second half start at `second`. The step is repeated, each time with
+// `first` and `second` moved on by their shifts.
 struct SortStep {
   enum Kind : std::uint16_t { kMerge, kClean } kind;
   std::uint16_t count;
   std::uint32_t first, second, stride;
+  std::int32_t repeats = 1, first_shift = 0, second_shift = 0;
 };
 
 struct RankRange {
@@ -38,7 +40,7 @@ struct RankRange {
 // One pass of per-column order statistics. `out` holds a vector for each range, then one for
 // `keep` if that is not zero, then one for `weights` if they are given.
 struct OrderJob {
-  const SortStep* steps;  // what is left to do once each kSortBlock rows are sorted
+  const SortStep* steps;  // what is left to do once each kRowBlock rows are sorted
   size_t step_count;
   const RankRange* ranges;
   size_t range_count;

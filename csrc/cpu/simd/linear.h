@@ -6,8 +6,6 @@
 namespace fedserve {
 namespace {
 
-constexpr size_t kStreamAhead = 256;  // columns
-
 // Calls visit(first row, count as a type) on groups of rows: several streams at once keep more
 // memory requests in flight than one does.
 template <size_t Rows, class Visit>
@@ -36,46 +34,71 @@ bool all_finite(Window window) {
   return check.passed();
 }
 
-bool weighted_sum(Window window, const double* weights, float* out) {
-  constexpr size_t kWidth = 2048;
-  Wide sums[kWidth / kLanes];
+// One vector of a block's weighted sum, added in a few short chains instead of one long one.
+template <size_t Count, bool Fetch>
+INLINE Wide weigh(const float* const* rows, const double* weights, size_t column) {
+  constexpr size_t kChains = Count < 6 ? 1 : Count < 16 ? 2 : kRegisters / 8;
+  rows = opaque(rows), weights = opaque(weights);
+  Wide sums[kChains] = {};
+  UNROLL for (size_t i = 0; i < Count; ++i) {
+    if (Fetch) prefetch(rows[i], column + columns_ahead(Count));
+    sums[i % kChains] = sums[i % kChains] + load_wide(rows[i] + column) * weights[i];
+  }
+  UNROLL for (size_t i = 1; i < kChains; ++i) sums[0] = sums[0] + sums[i];
+  return sums[0];
+}
+
+// Adds a block of rows to the `earlier` sums, if any. Without `sums`, it emits the result.
+template <size_t Count>
+bool weigh_block(Window block, const double* weights, size_t begin, const Wide* earlier, Wide* sums, float* out) {
   FiniteCheck check;
-  for (size_t begin = 0; begin < window.columns; begin += kWidth) {
-    const size_t vectors = smaller(kWidth, window.columns - begin) / kLanes;
-    in_groups<8>(0, window.n, [&](size_t first, auto size) {
-      constexpr size_t count = size;
-      const float* rows[count];
-      double weight[count];
-      UNROLL for (size_t i = 0; i < count; ++i)
-        rows[i] = window.rows[first + i] + begin, weight[i] = weights[first + i];
-      const bool last = first + count == window.n;
-      for (size_t v = 0; v < vectors; ++v) {
-        Wide sum = first ? sums[v] : Wide{};
-        UNROLL for (size_t i = 0; i < count; ++i)
-          sum = sum + load_wide(rows[i] + v * kLanes) * weight[i];
-        if (last) {
-          check.add(sum);
-          store_narrow(out + begin + v * kLanes, sum);
-        } else {
-          sums[v] = sum;
-        }
-      }
-    });
+  for (size_t column = begin, v = 0; column < block.columns; column += kLanes, ++v) {
+    Wide sum = weigh<Count, true>(block.rows, weights, column);
+    if (earlier) sum = earlier[v] + sum;
+    if (sums) {
+      sums[v] = sum;
+    } else {
+      const Floats result = narrow(sum);
+      check.add(result);
+      emit(out + column, result);
+    }
   }
   return check.passed();
 }
 
+template <size_t... I>
+bool weigh_blocks(Window window, const double* weights, float* out, std::index_sequence<I...>) {
+  static constexpr decltype(&weigh_block<1>) kWeigh[] = {weigh_block<I + 1>...};
+  constexpr size_t kWidth = 4096;
+  Wide sums[kWidth / kLanes];
+  bool finite = true;
+  for (size_t begin = 0; begin < window.columns; begin += kWidth)
+    for (size_t first = 0; first < window.n; first += kRowBlock) {
+      const Window block{window.rows + first, smaller(kRowBlock, window.n - first), smaller(begin + kWidth, window.columns)};
+      const bool last = first + block.n == window.n;
+      finite &= kWeigh[block.n - 1](block, weights + first, begin, first ? sums : nullptr, last ? nullptr : sums, out);
+    }
+  finish_emitting();
+  return finite;
+}
+
+bool weighted_sum(Window window, const double* weights, float* out) {
+  return weigh_blocks(window, weights, out, std::make_index_sequence<kRowBlock>{});
+}
+
 template <class Term>
 INLINE void add_row_terms(Window window, const float* other, double* sums, Term term) {
-  in_groups<4>(0, window.n, [&](size_t first, auto size) {
-      constexpr size_t count = size;
+  in_groups<kRegisters / 4>(0, window.n, [&](size_t first, auto size) {
+    constexpr size_t count = size;
     for (size_t begin = 0; begin < window.columns; begin += kTile) {
       const size_t end = smaller(begin + kTile, window.columns);
       Wide lanes[count] = {};
       for (size_t column = begin; column < end; column += kLanes) {
         const Wide shared = load_wide(other + column);
-        UNROLL for (size_t i = 0; i < count; ++i)
+        UNROLL for (size_t i = 0; i < count; ++i) {
+          prefetch(window.rows[first + i], column + columns_ahead(count));
           lanes[i] = lanes[i] + term(load_wide(window.rows[first + i] + column), shared);
+        }
       }
       UNROLL for (size_t i = 0; i < count; ++i) sums[first + i] += total(lanes[i]);
     }

@@ -10,7 +10,7 @@ namespace {
 
 struct Network {
   size_t size = 0;
-  unsigned char low[192] = {}, high[192] = {};  // sorting kSortBlock values takes 191
+  unsigned char low[192] = {}, high[192] = {};  // sorting kRowBlock values takes 191
 
   constexpr void add(size_t a, size_t b, size_t count) {
     if (b < count) low[size] = a, high[size++] = b;
@@ -38,16 +38,30 @@ struct Network {
       for (size_t i = 0; i < span; ++i)
         if (!(i & gap)) add(i, i + gap, count);
   }
+
+  // The same network with independent comparators side by side, which keeps every port busy.
+  constexpr Network in_layers() const {
+    size_t layer[192] = {}, depth[kRowBlock] = {};
+    for (size_t i = 0; i < size; ++i) {
+      layer[i] = depth[low[i]] > depth[high[i]] ? depth[low[i]] : depth[high[i]];
+      depth[low[i]] = depth[high[i]] = layer[i] + 1;
+    }
+    Network ordered;
+    for (size_t next = 0; ordered.size < size; ++next)
+      for (size_t i = 0; i < size; ++i)
+        if (layer[i] == next) ordered.add(low[i], high[i], kRowBlock);
+    return ordered;
+  }
 };
 
 enum class Task { kSort, kMerge, kClean };
 
 constexpr Network make_network(Task task, size_t count) {
   Network network;
-  if (task == Task::kSort) network.sort(0, kSortBlock, count);
+  if (task == Task::kSort) network.sort(0, kRowBlock, count);
   if (task == Task::kMerge) network.merge(0, kMergeRadix, count);
   if (task == Task::kClean) network.clean(kMergeRadix, count);
-  return network;
+  return network.in_layers();
 }
 
 template <Task What, size_t Count>
@@ -59,8 +73,9 @@ INLINE Ints flip_negative(Ints bits) { return bits ^ ((bits >> 31) & 0x7fffffff)
 
 INLINE void exchange(Ints& a, Ints& b) {
   const Ints low = a < b ? a : b;
-#if defined(__AVX512F__)
-  // a ^ b ^ low in one instruction, which Intel can run on a port that has no integer maximum.
+#if defined(FEDSERVE_XOR_MAXIMUM)
+  // a ^ b ^ low. Intel has one port for 512-bit minimum and maximum but two for logic; on AMD,
+  // which has more for both, the longer chain only costs time.
   b = (Ints)_mm512_ternarylogic_epi32((__m512i)b, (__m512i)a, (__m512i)low, 0x96);
 #else
   b = a > b ? a : b;

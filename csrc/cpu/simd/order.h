@@ -1,60 +1,56 @@
-// Per-column order statistics: one column in each lane, sorted by a network.
+// Per-column order statistics: one column in each lane, sorted by a network. Rank r of the
+// current columns ends up in slot r of the scratch space.
 #pragma once
 
-#include "networks.h"
+#include "order_few.h"
 
 namespace fedserve {
 namespace {
 
-constexpr size_t kSortAhead = 128;  // columns
-
 template <size_t Count>
-void sort_block(const float* const* rows, size_t column, Ints* slots) {
+void sort_block(const float* const* rows, size_t column, size_t ahead, Ints* slots, Extremes& extremes) {
   Ints keys[Count];
-  UNROLL for (size_t i = 0; i < Count; ++i) {
-    prefetch(rows[i], column + kSortAhead);
-    keys[i] = flip_negative(load<Ints>(rows[i] + column));
-  }
-  apply_network<Task::kSort>(keys);
+  load_sorted(rows, column, ahead, keys, extremes);
   UNROLL for (size_t i = 0; i < Count; ++i) slots[i] = keys[i];
 }
 
 template <Task What, size_t Count>
-void run_step(SortStep step, Ints* slots) {
+void run_step(const SortStep& shared_step, Ints* slots) {
   constexpr size_t kHalf = kMergeRadix / 2;
-  auto slot = [&](size_t i) -> Ints& {
-    return slots[i < kHalf ? step.first + i * step.stride : step.second + (i - kHalf) * step.stride];
-  };
-  Ints keys[Count];
-  UNROLL for (size_t i = 0; i < Count; ++i) keys[i] = slot(i);
-  apply_network<What>(keys);
-  UNROLL for (size_t i = 0; i < Count; ++i) slot(i) = keys[i];
+  const SortStep step = shared_step;
+  for (std::ptrdiff_t repeat = 0; repeat < step.repeats; ++repeat) {
+    Ints* first = slots + step.first + repeat * step.first_shift;
+    Ints* second = slots + step.second + repeat * step.second_shift;
+    first = opaque(first), second = opaque(second);
+    auto slot = [&](size_t i) -> Ints& { return (i < kHalf ? first : second)[i % kHalf * step.stride]; };
+    Ints keys[Count];
+    UNROLL for (size_t i = 0; i < Count; ++i) keys[i] = load_once<Ints>(&slot(i));
+    apply_network<What>(keys);
+    UNROLL for (size_t i = 0; i < Count; ++i) slot(i) = keys[i];
+  }
 }
 
-// Indexed by the count less one.
 template <size_t... I>
-constexpr void (*kSortBlocks[])(const float* const*, size_t, Ints*) = {sort_block<I + 1>...};
-template <size_t... I>
-constexpr void (*kSteps[][kMergeRadix])(SortStep, Ints*) = {{run_step<Task::kMerge, I + 1>...},
-                                                            {run_step<Task::kClean, I + 1>...}};
-template <size_t... I>
-constexpr auto sort_blocks(std::index_sequence<I...>) { return kSortBlocks<I...>; }
-template <size_t... I>
-constexpr auto steps(std::index_sequence<I...>) { return kSteps<I...>; }
+INLINE void merge_blocks(const OrderJob& job, Ints* slots, std::index_sequence<I...>) {
+  static constexpr decltype(&run_step<Task::kMerge, 1>) kRun[][kMergeRadix] = {
+      {run_step<Task::kMerge, I + 1>...}, {run_step<Task::kClean, I + 1>...}};
+  for (const SortStep* step = job.steps; step != job.steps + job.step_count; ++step)
+    kRun[step->kind][step->count - 1](*step, slots);
+}
 
-INLINE Floats value(Ints key) { return (Floats)flip_negative(key); }
-
-INLINE void store_mean(float* out, const Ints* sorted, RankRange range) {
-  const size_t count = range.stop - range.start;
-  if (count == 1) return store(out, value(sorted[range.start]));
-  Wide sum = widen(value(sorted[range.start]));
-  for (size_t i = range.start + 1; i < range.stop; ++i) sum = sum + widen(value(sorted[i]));
-  store_narrow(out, sum * (1.0 / count));
+INLINE Floats mean_of_ranks(const Ints* sorted, RankRange range) {
+  const Ints *low = sorted + range.start, *high = sorted + range.stop - 1;
+  if (low == high) return value(*low);
+  if (low + 1 == high) return midpoint(*low, *high);
+  Wide sum{};
+  while (low < high) sum = sum + widen(midpoint(*low++, *high--));
+  if (low == high) sum = sum + widen(value(*low)) * 0.5;
+  return narrow(sum * (2.0 / std::ptrdiff_t(range.stop - range.start)));
 }
 
 // The nearest values are adjacent ranks. They start one rank later for each value that is farther
 // from the median than the one `keep` ranks above it.
-void store_mean_around_median(float* out, const Ints* sorted, size_t n, size_t keep) {
+Floats mean_around_median(const Ints* sorted, size_t n, size_t keep) {
   auto at = [&](size_t rank) { return widen(value(sorted[rank])); };
   const Wide lower = at((n - 1) / 2), upper = at(n / 2);
   Wide start{}, sum{};
@@ -69,36 +65,53 @@ void store_mean_around_median(float* out, const Ints* sorted, size_t n, size_t k
     sum.low = (start.low > first) & (start.low <= last) ? more.low : sum.low;
     sum.high = (start.high > first) & (start.high <= last) ? more.high : sum.high;
   }
-  store_narrow(out, sum * (1.0 / keep));
+  return narrow(sum * (1.0 / keep));
 }
 
-bool order_statistics(Window window, const OrderJob& shared_job, float* scratch) {
-  constexpr auto sort = sort_blocks(std::make_index_sequence<kSortBlock>{});
-  constexpr auto run = steps(std::make_index_sequence<kMergeRadix>{});
-  const OrderJob job = shared_job;
-  const size_t n = window.n;
-  Ints* slots = reinterpret_cast<Ints*>(scratch);
-  FiniteCheck check;
+template <size_t... I>
+bool sort_in_blocks(Window window, const OrderJob& job, Ints* slots, std::index_sequence<I...>) {
+  static constexpr decltype(&sort_block<1>) kSort[] = {sort_block<I + 1>...};
+  const size_t n = window.n, ahead = columns_ahead(n);
+  Extremes extremes;
   for (size_t column = 0; column < window.columns; column += kLanes) {
-    for (size_t first = 0; first < n; first += kSortBlock) {
-      const size_t count = smaller(kSortBlock, n - first);
-      sort[count - 1](window.rows + first, column, slots + first);
-      check.add(value(slots[first]));
-      check.add(value(slots[first + count - 1]));
-    }
-    for (size_t i = 0; i < job.step_count; ++i)
-      run[job.steps[i].kind][job.steps[i].count - 1](job.steps[i], slots);
+    for (size_t first = 0; first < n; first += kRowBlock)
+      kSort[smaller(kRowBlock, n - first) - 1](window.rows + first, column, ahead, slots + first, extremes);
+    merge_blocks(job, slots, std::make_index_sequence<kMergeRadix>{});
 
     float* const* out = job.out;
-    for (size_t i = 0; i < job.range_count; ++i) store_mean(*out++ + column, slots, job.ranges[i]);
-    if (job.keep) store_mean_around_median(*out++ + column, slots, n, job.keep);
+    for (size_t i = 0; i < job.range_count; ++i) emit(*out++ + column, mean_of_ranks(slots, job.ranges[i]));
+    if (job.keep) emit(*out++ + column, mean_around_median(slots, n, job.keep));
     if (job.weights) {
       Wide sum{};
-      for (size_t i = 0; i < n; ++i) sum = sum + load_wide(window.rows[i] + column) * job.weights[i];
-      store_narrow(*out + column, sum);
+      size_t i = 0;
+      for (; i + kRowBlock <= n; i += kRowBlock) sum = sum + weigh<kRowBlock, false>(window.rows + i, job.weights + i, column);
+      for (; i < n; ++i) sum = sum + weigh<1, false>(window.rows + i, job.weights + i, column);
+      emit(*out + column, sum);
     }
   }
-  return check.passed();
+  finish_emitting();
+  return extremes.finite();
+}
+
+template <size_t... I>
+bool sort_any(Window window, const OrderJob& job, Ints* slots, std::index_sequence<I...> counts) {
+  static constexpr decltype(&trim_few<1>) kTrimFew[] = {trim_few<I + 1>...};
+  float* by_trim[kRowBlock] = {};
+  size_t least = window.n;
+  bool few = window.n <= kRowBlock && !job.keep;
+  for (size_t i = 0; few && i < job.range_count; ++i) {
+    const RankRange range = job.ranges[i];
+    few = range.start + range.stop == window.n && !by_trim[range.start];
+    by_trim[range.start] = job.out[i];
+    least = smaller(least, range.start);
+  }
+  if (!few) return sort_in_blocks(window, job, slots, counts);
+  float* weighted = job.weights ? job.out[job.range_count] : nullptr;
+  return kTrimFew[window.n - 1](window, by_trim, least, job.weights, weighted);
+}
+
+bool order_statistics(Window window, const OrderJob& job, float* scratch) {
+  return sort_any(window, job, reinterpret_cast<Ints*>(scratch), std::make_index_sequence<kRowBlock>{});
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace fedserve {
@@ -48,6 +49,23 @@ INLINE void store(void* to, Vector value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// A load that the compiler may not repeat for each use: an unaligned one touches two lines.
+template <class Vector = Floats>
+INLINE Vector load_once(const void* from) {
+  Vector value = load<Vector>(from);
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Keeps the compiler from hoisting dozens of derived addresses out of a loop, only to spill them.
+template <class Value>
+INLINE Value opaque(Value value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The lanes of one Floats, in float64.
 struct Wide {
   Doubles low, high;
@@ -74,15 +92,47 @@ INLINE Wide load_wide(const float* from) {
 }
 
 INLINE Wide widen(Floats value) {
-  float lanes[kLanes];
-  store(lanes, value);
-  return load_wide(lanes);
+#if defined(__AVX512F__)
+  return {widen(load<HalfFloats>(&value)),
+          widen(_mm512_maskz_extractf32x8_ps(0xff, value, 1))};
+#elif defined(__AVX2__)
+  return {widen(_mm256_castps256_ps128(value)), widen(_mm256_extractf128_ps(value, 1))};
+#else
+  return {widen(HalfFloats{value[0], value[1]}), widen(HalfFloats{value[2], value[3]})};
+#endif
 }
 
-INLINE void store_narrow(float* to, Wide value) {
-  store(to, __builtin_convertvector(value.low, HalfFloats));
-  store(to + kLanes / 2, __builtin_convertvector(value.high, HalfFloats));
+INLINE Floats narrow(Wide value) {
+  const auto low = __builtin_convertvector(value.low, HalfFloats);
+  const auto high = __builtin_convertvector(value.high, HalfFloats);
+#if defined(__AVX512F__)
+  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(high, low);
+#else
+  return Floats{low[0], low[1], high[0], high[1]};
+#endif
 }
+
+// Stores a result past the caches, which spares reading the line first and evicts no rows.
+INLINE void emit(float* aligned, Floats value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(aligned, value);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(aligned, value);
+#else
+  store(aligned, value);
+#endif
+}
+
+// Makes what was emitted visible to other threads.
+INLINE void finish_emitting() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
+INLINE void emit(float* aligned, Wide value) { emit(aligned, narrow(value)); }
 
 INLINE double total(Wide value) {
   Doubles both = value.low + value.high;
@@ -107,11 +157,16 @@ struct FiniteCheck {
   INLINE bool passed() const { return any_bits(seen) == 0; }
 };
 
+// How many columns ahead to fetch when n rows are read side by side: enough lines in flight to
+// cover memory's latency, and few enough to stay in the first-level cache.
+constexpr size_t columns_ahead(size_t n) { return n < 128 ? smaller(256 / n, 32) * kLine : 2 * kLine; }
+
 // The address may lie past the row's end, so it is never formed as a pointer into the row.
 template <int Locality = 3>
 INLINE void prefetch(const float* row, size_t column) {
   auto address = reinterpret_cast<std::uintptr_t>(row) + column * sizeof(float);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
+  asm volatile("");  // or GCC deletes calls to a function that only prefetches
 }
 
 // Fetches the next tile, row by row, a little at a time while this one is computed. Hardware
