@@ -4,9 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
 
 from fedserve.errors import NonFiniteRow
 from tests.kernels import reference
@@ -103,6 +100,12 @@ class Conformance:
             check_all(backend, make_rows(name, n, d))
 
     def test_any_finite_values(self, backend):
+        # Imported here so that the rest runs on a GPU machine with nothing more installed.
+        pytest.importorskip("hypothesis")
+        from hypothesis import HealthCheck, given, settings
+        from hypothesis import strategies as st
+        from hypothesis.extra.numpy import array_shapes, arrays
+
         values = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
         @settings(max_examples=self.examples, suppress_health_check=[HealthCheck.too_slow])
