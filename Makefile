@@ -19,7 +19,7 @@ test: lint
 	$(BIN)/pytest -n 2 -m "not heavy"
 
 test-all: lint $(VENV)/.heavy
-	$(BIN)/pytest -n 2 --no-skips
+	$(BIN)/pytest -n 2 --dist loadgroup --no-skips
 
 # Stubs refuse a runtime older than their generator, so it is as old as our lower bounds.
 protos:
@@ -45,4 +45,5 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.package
 $(VENV)/.heavy: requirements/heavy.txt scripts/install_test_programs.sh $(VENV)/.dev
 	scripts/install_test_programs.sh
 	$(PIP) --requirement $<
+	$(PIP) --no-deps byzfl==0.0.11  # its aggregators need none of its dependencies
 	touch $@
