@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedserve.access.certificates import ServerCertificate, load_certificate
-from fedserve.access.files import write_private
+from fedserve.access.files import operator_path, write_private
 from fedserve.access.members import Member, Role, editing_members, hash_token, register_path
 from fedserve.errors import ConfigError, StateError, unknown_choice
 from fedserve.names import check_name
@@ -18,10 +18,6 @@ from fedserve.wire.credentials import Credentials
 
 OWN_OPERATOR = "operator"
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "localhost"}
-
-
-def operator_path(state_dir: Path) -> Path:
-    return state_dir / "operator.json"
 
 
 def public_address(listen: str, certificate: ServerCertificate | None) -> str:

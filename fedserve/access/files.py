@@ -14,6 +14,10 @@ def access_folder(state_dir: Path) -> Path:
     return state_dir / "access"
 
 
+def operator_path(state_dir: Path) -> Path:
+    return state_dir / "operator.json"
+
+
 @contextmanager
 def changing(state_dir: Path) -> Iterator[None]:
     """Takes turns with every other process that changes the access folder."""
@@ -49,9 +53,9 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def fingerprint(path: Path) -> tuple[int, int, int] | None:
-    """Changes whenever the file does. None if it is absent."""
+    """Changes whenever the file does. None if it is absent or out of reach."""
     try:
         status = path.stat()
-    except FileNotFoundError:
+    except OSError:
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size

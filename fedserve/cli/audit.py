@@ -101,7 +101,7 @@ def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     writer.writerow(["run", *_ROUND_COLUMNS, *client_columns])
     for record in records:
         shared = [run, *(_cell(name, getattr(record, name)) for name in _ROUND_COLUMNS.values())]
-        for client in record.clients or [None]:
+        for client in [*record.clients] or [None]:
             own = (_cell(name, getattr(client, name, None)) for name in client_columns)
             writer.writerow([*shared, *own])
 

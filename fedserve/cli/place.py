@@ -39,7 +39,7 @@ class Place:
     @property
     def listen(self) -> str:
         """Where the server will listen, as far as this place tells."""
-        from fedserve.access.enrolment import operator_path
+        from fedserve.access.files import operator_path
         from fedserve.config import ServerConfig
         from fedserve.wire.credentials import Credentials
 
@@ -63,7 +63,7 @@ def locate(given: Path | None) -> Place:
 
 
 def connect(place: Path | None, credentials: Path | None, address: str | None) -> "OperatorClient":
-    from fedserve.access.enrolment import operator_path
+    from fedserve.access.files import operator_path
     from fedserve.client.channel import Channel
     from fedserve.client.operator import OperatorClient
     from fedserve.wire.credentials import Credentials

@@ -84,9 +84,10 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
         ago = duration(max(0, now - last["closed_at"]))
         outcome = cell(last["reason"] or last["chosen"])
         yield f"round {last['number']} {last['status']} {ago} ago: {outcome}"
-    for key in ("validation_score", "estimated_attackers"):
-        if run[key] is not None:
-            yield f"{key.replace('_', ' ')}: {cell(run[key])}"
+    if run["validation_score"] is not None:
+        yield f"validation score: {cell(run['validation_score'])}"
+    if run["estimated_attackers"] is not None:
+        yield f"estimated attackers: {run['estimated_attackers']} in the latest round"
     if clients := run["clients"][:limit]:
         yield ""
         header = [column.removesuffix("_id").upper() for column in _CLIENT_COLUMNS]

@@ -38,16 +38,16 @@ class Channel:
     ) -> None:
         self.address = address
         self._host, self._port = split_address(address)
-        self._secure = bool(credentials and credentials.ca)
+        self._ca = credentials.ca if credentials else ""
         self.metadata = ((TOKEN_KEY, TOKEN_PREFIX + credentials.token),) if credentials else ()
         local = is_loopback(self._host)
         options: list[tuple[str, object]] = [*CLIENT_OPTIONS]
         options.append(("grpc.enable_http_proxy", int(not (local or server_name))))
-        if credentials and credentials.ca:
-            _check_authority(credentials.ca)
+        if self._ca:
+            _trusting(self._ca)  # gRPC would retry for ever with one that it cannot read
             if server_name:
                 options.append(("grpc.ssl_target_name_override", server_name))
-            trust = grpc.ssl_channel_credentials(credentials.ca.encode())
+            trust = grpc.ssl_channel_credentials(self._ca.encode())
             self.grpc = grpc.secure_channel(address, trust, options)
         elif credentials and not local:
             raise ConfigError(
@@ -62,30 +62,37 @@ class Channel:
         if error.code() != grpc.StatusCode.UNAVAILABLE:
             return None
         details = (error.details() or "").lower()
-        if self._secure:
+        if self._ca:
+            if "certificate_verify_failed" in details:  # older releases of gRPC do not say why
+                details += self._certificate_fault() or ""
             fault = next((fix for sign, fix in _TLS_FAULTS.items() if sign in details), None)
             return fault and fault.format(host=self._host)
-        if "failed to connect" in details and "refused" not in details and self._speaks_tls():
+        # A TLS server just hangs up on plaintext, which looks like any other outage.
+        hung_up = "failed to connect" in details and "refused" not in details
+        if hung_up and self._certificate_fault():
             return f"the server needs TLS; {_ASK_FOR_FILE} and pass it as credentials="
         return None
 
-    def _speaks_tls(self) -> bool:
-        """A TLS server just hangs up on plaintext, which looks like any other outage."""
-        trusting_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting_nobody.check_hostname = False
-        trusting_nobody.set_alpn_protocols(["h2"])
+    def _certificate_fault(self) -> str | None:
+        """Tries a handshake, to hear what is wrong with the certificate, if the peer shows one."""
+        target = self._host.strip("[]"), self._port
         try:
-            with socket.create_connection(
-                (self._host.strip("[]"), self._port), _PROBE_SECONDS
-            ) as s:
-                trusting_nobody.wrap_socket(s).close()
-        except OSError as error:
-            return isinstance(error, ssl.SSLCertVerificationError)
-        return True
+            with socket.create_connection(target, _PROBE_SECONDS) as probe:
+                _trusting(self._ca).wrap_socket(probe).close()
+        except ssl.SSLCertVerificationError as error:
+            return error.verify_message
+        except OSError:
+            pass
+        return None
 
 
-def _check_authority(pem: str) -> None:
+def _trusting(ca: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.set_alpn_protocols(["h2"])
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+        if ca:
+            context.load_verify_locations(cadata=ca)
     except (ssl.SSLError, ValueError, TypeError):
         raise ConfigError(f"the CA in these credentials is damaged; {_ASK_FOR_FILE}") from None
+    return context

@@ -54,13 +54,16 @@ class Gate:
 
     def refresh(self) -> None:
         """Acts on any change to the register. Every call checks, so none is let in on old news."""
-        if (current := fingerprint(self._path)) == self._read_at:
-            return
-        self._read_at = current
+        if fingerprint(self._path) != self._read_at:
+            self._read_register()
+
+    def _read_register(self) -> None:
+        self._read_at = fingerprint(self._path)
         try:
             members = read_members(self._hub.config.state_dir)
         except StateError as error:
-            log.error("%s; until then every call is refused", error)
+            if not self._damaged:
+                log.error("every call is refused for now: %s", error)
             self._damaged = True
             return
         before, self._by_name, self._damaged = self._by_name, members, False
@@ -98,6 +101,8 @@ class Gate:
 
     def sweep(self) -> None:
         """A run loaded from disk may still await sites that have been revoked since."""
+        if self._damaged:  # the cause may have passed, such as a lack of file descriptors
+            self._read_register()
         self.refresh()
         for run, machine in self._machines():
             if machine in self._swept or self._damaged:

@@ -4,9 +4,13 @@ import json
 import logging
 import time
 from collections import deque
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from fedserve.names import one_line
+
+current_run: ContextVar[str | None] = ContextVar("current_run", default=None)
+"""Set in a run's worker thread, where rules and tasks log without knowing the run."""
 
 _MAX_MESSAGE = 4000
 
@@ -27,7 +31,7 @@ class Throttle:
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        run = getattr(record, "run", None)
+        run = getattr(record, "run", current_run.get())
         message = one_line(record.getMessage(), _MAX_MESSAGE)
         line = f"{self.formatTime(record)} {record.levelname} {f'[{run}] ' if run else ''}{message}"
         trace = self.formatException(record.exc_info).splitlines() if record.exc_info else []
@@ -39,7 +43,7 @@ class _Json(logging.Formatter):
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "run": getattr(record, "run", None),
+            "run": getattr(record, "run", current_run.get()),
             "message": record.getMessage()[:_MAX_MESSAGE],
             **getattr(record, "fields", {}),
         }

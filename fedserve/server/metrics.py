@@ -54,6 +54,9 @@ class Metrics(Collector):
         hub.listeners.append(self._observe)
 
     def render(self) -> bytes:
+        for name in self._hub.runs:  # a series must exist at zero for its first rise to be seen
+            for status in ("committed", "abandoned"):
+                self._rounds.labels(name, status)
         return generate_latest(self._registry)
 
     def _observe(self, run: Run, record: RoundRecord) -> None:

@@ -104,7 +104,7 @@ def _explaining(call: Handler) -> Handler:
     async def explained(message: bytes, context: Any) -> Any:
         try:
             return await call(message, context)
-        except CallRefused:
+        except (CallRefused, grpc.aio.InternalError):
             raise
         except (FedserveError, OSError) as error:
             raise malformed(one_line(str(error), 1000)) from None

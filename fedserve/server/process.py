@@ -33,7 +33,7 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
     await app.start()
     gc.collect()
     gc.freeze()  # else each full collection walks all of torch, and calls wait for it
-    endings = [asyncio.create_task(signalled.wait())]
+    endings: list[asyncio.Task[object]] = [asyncio.create_task(signalled.wait())]
     if exit_when_done:
         endings.append(asyncio.create_task(app.wait_until_done()))
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,7 @@
 """Serves the state directory's certificate, and renews it without a restart."""
 
 import logging
+import threading
 from pathlib import Path
 
 import grpc
@@ -23,6 +24,7 @@ class Tls:
         self._state_dir, self.certificate = state_dir, certificate
         self._read_at: object = None
         self._served: ServerCertificate | None = None
+        self._reading = threading.Lock()
         self.renew_if_due()
         if self.certificate.remaining.total_seconds() <= 0:
             raise StateError("the server's certificate has expired; run `fedserve certify`")
@@ -43,7 +45,9 @@ class Tls:
         return self._configuration()
 
     def reload(self) -> None:
-        if (current := fingerprint(certificate_path(self._state_dir))) != self._read_at:
+        with self._reading:
+            if (current := fingerprint(certificate_path(self._state_dir))) == self._read_at:
+                return
             self._read_at = current
             try:
                 self.certificate = load_certificate(self._state_dir) or self.certificate

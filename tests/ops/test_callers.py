@@ -6,7 +6,8 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from fedserve.access.enrolment import operator_path, revoke
+from fedserve.access.enrolment import revoke
+from fedserve.access.files import operator_path
 from fedserve.access.members import read_members
 from fedserve.client.channel import Channel
 from fedserve.wire import federation_pb2 as site_pb

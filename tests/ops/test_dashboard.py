@@ -39,7 +39,7 @@ def test_it_explains_a_run_follows_it_live_and_shows_a_clients_words_as_text(tmp
         page.expect("#notices").to_have_text("Alert in round 2: look at site-2")
         page.expect("#tiles b").to_have_text(["2", "0.5", "1", "4", "4 awaited"])
         page.expect("#clients tr:nth-child(2) td").to_have_text(
-            ["site-2", "2", "0", "excluded", "far too long"]
+            ["site-2", "2", "0.000", "excluded", "far too long"]
         )
         page.expect("#clients").to_contain_text(HOSTILE_TEXT.replace("\n", "\\n"))
         page.expect("main img").to_have_count(0)

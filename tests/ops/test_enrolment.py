@@ -6,7 +6,8 @@ import pytest
 
 import fedserve
 from fedserve.access.certificates import certify
-from fedserve.access.enrolment import enrol, operator_path, revoke
+from fedserve.access.enrolment import enrol, revoke
+from fedserve.access.files import operator_path
 from fedserve.access.members import read_members
 from fedserve.errors import ConfigError, FedserveError
 from fedserve.wire.credentials import Credentials

@@ -18,7 +18,7 @@ def group(tmp_path_factory):
 def test_status_explains_each_client_and_says_who_is_awaited(group):
     lines = [" ".join(line.split()) for line in cli("status", group.state_dir).splitlines()]
     assert "ALERT in round 2: look at site-2" in lines
-    assert "estimated attackers: 1" in lines
+    assert "estimated attackers: 1 in the latest round" in lines
     assert any(line.endswith("awaiting site-0, site-1, site-2, site-3") for line in lines)
     table = lines[lines.index("CLIENT ROUND STATUS EXAMPLES WEIGHT STANDING REASON") + 1 :]
     assert table[0] == "site-2 2 accepted 1 0 excluded far too long"

@@ -10,7 +10,7 @@ const PHASES = [
   ["commit", "commit", PALETTE[1]],
 ];
 const PLOT = { height: 190, left: 40, right: 10, top: 8, bottom: 20 };
-const MAP = { left: 96, row: 19, narrowest: 7, widest: 40 };
+const MAP = { left: 96, row: 21, narrowest: 7, widest: 40 };
 
 const widthOf = (id) => document.getElementById(id).clientWidth;
 const tip = (...lines) => svg("title", {}, lines.filter(Boolean).join("\n"));
@@ -72,7 +72,7 @@ function drawScore(rounds, colours) {
   const rivalNames = new Set(rounds.flatMap((round) => rivals(round).map(([name]) => name)));
   legend("score", [
     ["committed model", { class: "weight" }],
-    ...[...rivalNames].sort().map((name) => [`${name}, when it lost`, { fill: colours.get(name) }]),
+    ...[...rivalNames].sort().map((name) => [`${name} (lost)`, { fill: colours.get(name) }]),
   ]);
   // A candidate that attackers have ruined must not flatten the curve: it rests on the floor.
   const [low, high] = [Math.min(...scores), Math.max(...scores)];
@@ -80,7 +80,7 @@ function drawScore(rounds, colours) {
     const r = Math.min(3, Math.max(1, column / 3));
     const floor = PLOT.height - PLOT.bottom;
     const dot = (at, name, score, look) =>
-      svg("circle", { cx: x(at), cy: Math.min(floor, y(score)), r, ...look },
+      svg("circle", { cx: x(at), cy: Math.max(PLOT.top, Math.min(floor, y(score))), r, ...look },
         tip(`round ${rounds[at].number}, ${name}: ${score.toPrecision(4)}`));
     const points = rounds.map((round, at) => (isScored(round) ? `${x(at)},${y(round.validation_score)}` : ""));
     return [
@@ -95,7 +95,9 @@ function drawScore(rounds, colours) {
 
 function drawTiming(rounds) {
   const total = (round) => PHASES.reduce((sum, [phase]) => sum + (round.seconds[phase] ?? 0), 0);
-  legend("timing", PHASES.map(([, label, fill]) => [label, { fill }]));
+  // Beside minutes of training the server's own phases are too thin to see, so name their sizes.
+  const median = (phase) => rounds.map((round) => round.seconds[phase] ?? 0).sort((a, b) => a - b)[rounds.length >> 1];
+  legend("timing", PHASES.map(([phase, label, fill]) => [`${label} ${Number(median(phase).toPrecision(2))}`, { fill }]));
   plot("timing", "Seconds by round and phase", rounds, 0, Math.max(...rounds.map(total)), (x, y, column) =>
     rounds.map((round, at) => {
       const width = Math.min(28, column > 4 ? column * 0.75 : column);
@@ -142,7 +144,7 @@ function drawMap(allRounds, colours, clients) {
   const column = Math.min(MAP.widest, (width - MAP.left) / rounds.length);
   const rows = clients.map((client) => client.client_id);
   const label = (text, row, concern) =>
-    svg("text", { x: MAP.left - 8, y: row * MAP.row + 13, "text-anchor": "end", class: concern ? "concern" : null },
+    svg("text", { x: MAP.left - 8, y: row * MAP.row + 14, "text-anchor": "end", class: concern ? "concern" : null },
       text.length > 14 ? `${text.slice(0, 6)}…${text.slice(-7)}` : text, tip(text));
   const box = (at) => (row) =>
     ({ x: MAP.left + at * column + 1, y: row * MAP.row + 1, width: column - 2, height: MAP.row - 2, rx: 2 });
@@ -153,10 +155,10 @@ function drawMap(allRounds, colours, clients) {
     clients.map((client, row) => label(client.client_id, row + 1.4, ["excluded", "suspect"].includes(client.standing))),
     rounds.map((round, at) => mapColumn(round, colours, rows, box(at))),
     roundLabels(rounds, (at) => MAP.left + (at + 0.5) * column, height - 4, column * rounds.length));
-  const kinds = { "left-out": "left out by the rule", refused: "refused", absent: "no update", unused: "not committed" };
+  const kinds = { "left-out": "left out", refused: "refused", absent: "no update", unused: "not committed", blank: "not selected" };
   legend("map", [
     ...[...winners].sort().map((name) => [name, { fill: colours.get(name) }]),
-    ["used (stronger: more weight)", { class: "weight" }],
+    ["used, by weight", { class: "weight" }],
     ...Object.entries(kinds).filter(([kind]) => chart.querySelector(`.${kind}`)).map(([kind, text]) => [text, { class: kind }]),
   ]);
   show("map", chart);

@@ -57,10 +57,10 @@ function showTiles(run, now) {
     ["Rounds committed", `${run.committed ?? "–"}${run.rounds ? ` of ${run.rounds}` : ""}`,
       last ? `round ${last.number} ${last.status} ${duration(now - last.closed_at)} ago` : "none yet"],
     ["Validation score", number(run.validation_score), [run.rule, run.task].filter(Boolean).join(" on ")],
-    ["Estimated attackers", run.estimated_attackers ?? "–",
+    ["Estimated attackers, latest round", run.estimated_attackers ?? "–",
       run.estimated_attackers == null
         ? "the rule has made no estimate"
-        : `${doubted("excluded")} excluded, ${doubted("suspect")} suspect overall`],
+        : `of all clients, ${doubted("excluded")} excluded and ${doubted("suspect")} suspect`],
     ["Connected clients", run.connected, `${run.clients_per_round} are selected each round`],
     progressTile(run),
   ];
@@ -75,7 +75,7 @@ function showClients(run) {
     html("tr", {},
       html("td", { title: client.client_id }, client.client_id),
       html("td", {}, client.round),
-      html("td", {}, number(client.weight)),
+      html("td", {}, client.weight?.toFixed(3) ?? "–"),
       html("td", { "data-word": client.standing }, client.standing ?? "–"),
       html("td", {}, [client.status === "accepted" ? null : client.status, client.reason].filter(Boolean).join(": ")));
   const more = run.client_count - listed.length;
