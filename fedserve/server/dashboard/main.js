@@ -60,7 +60,7 @@ function showTiles(run, now) {
     ["Estimated attackers, latest round", run.estimated_attackers ?? "–",
       run.estimated_attackers == null
         ? "the rule has made no estimate"
-        : `of all clients, ${doubted("excluded")} excluded and ${doubted("suspect")} suspect`],
+        : `overall ${doubted("excluded")} excluded, ${doubted("suspect")} suspect`],
     ["Connected clients", run.connected, `${run.clients_per_round} are selected each round`],
     progressTile(run),
   ];
