@@ -1,9 +1,14 @@
-"""Tunes glibc's malloc for a process that is all server. An embedded server leaves it alone."""
+"""Memory settings for a process that is all server. An embedded server leaves them alone."""
 
+import asyncio
 import ctypes
+import gc
 import platform
+import time
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from <malloc.h>
+_NEVER = 2**31 - 1
+_CHECK_SECONDS, _SECONDS_PER_TASK = 5, 0.03
 
 
 def keep_freed_memory() -> None:
@@ -17,3 +22,18 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc takes
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_ARENA_MAX, 1)
+
+
+async def collect_garbage() -> None:
+    """Takes over Python's full collections, which stop the server while they walk every open call.
+
+    Renewed polls look like growth to Python, which then starts one every few seconds. Here they
+    get rarer as they get longer. Young objects are collected as usual.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+    last = time.monotonic()
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS)
+        if time.monotonic() - last >= _SECONDS_PER_TASK * len(asyncio.all_tasks()):
+            gc.collect()
+            last = time.monotonic()

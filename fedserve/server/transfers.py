@@ -13,6 +13,7 @@ from fedserve.server.budget import TransferBudget
 from fedserve.server.gate import Gate, Site
 from fedserve.server.ingest import Ingest, check_header
 from fedserve.server.refusals import CallRefused, malformed, parse
+from fedserve.server.turnstile import Turnstile
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import bare_chunk
 
@@ -23,6 +24,7 @@ class Transfers:
     def __init__(self, gate: Gate, limits: Limits) -> None:
         self._gate, self._limits = gate, limits
         self._budget = TransferBudget(limits.in_flight_mb << 20)
+        self._turnstile = Turnstile()
 
     def _progress_deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._limits.stall_seconds
@@ -47,12 +49,13 @@ class Transfers:
                     stall.reschedule(self._progress_deadline())
                     await context.write(chunk)
                     run.traffic.downloaded_bytes += len(chunk)
+                    await self._turnstile.enter()
         seconds = run.transfer_seconds
         seconds["download"] = max(seconds["download"], time.perf_counter() - started)
 
     async def upload(self, _: object, context: Any) -> pb.Receipt:
         async with asyncio.timeout_at(self._progress_deadline()):
-            first = await context.read()
+            first = await self._read(context)
         if first is grpc.aio.EOF or not (request := parse(pb.UploadRequest, first)).HasField(
             "header"
         ):
@@ -89,9 +92,14 @@ class Transfers:
                 machine.presence.seen(client, time.monotonic())
             run.changed.set()
 
+    async def _read(self, context: Any) -> Any:
+        message = await context.read()
+        await self._turnstile.enter()
+        return message
+
     async def _receive(self, context: Any, site: Site, lease: Lease, ingest: Ingest) -> None:
         async with asyncio.timeout_at(self._progress_deadline()) as stall:
-            while (message := await context.read()) is not grpc.aio.EOF:
+            while (message := await self._read(context)) is not grpc.aio.EOF:
                 _check_lease(lease)
                 started = time.perf_counter()
                 if (chunk := bare_chunk(message)) is None:
