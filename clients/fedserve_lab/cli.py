@@ -33,7 +33,10 @@ def demo(
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Watch 30% of the clients attack FedAvg, then the ensemble. Needs no download."""
+    """Watch 30% of the clients attack FedAvg, then the ensemble. Needs no download.
+
+    Example: fedserve demo --out out/demo
+    """
     from fedserve_lab.demo import run_demo
 
     run_demo(out, rounds, seed, workers, as_json)
@@ -113,7 +116,10 @@ def simulate(
     max_delay: Annotated[int | None, _option("Failures", "In rounds. Default: 5.")] = None,
 ) -> None:
     # fmt: on
-    """Run the real server against simulated clients that attack, fail or lag."""
+    """Run the real server against simulated clients that attack, fail or lag.
+
+    Example: fedserve simulate --task fashion-mnist-mini --attack sign-flip --rounds 10
+    """
     from fedserve_lab import terminal
     from fedserve_lab.settings import Settings
 
