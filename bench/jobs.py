@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -64,11 +64,16 @@ def rule_job(rule: str, threads: int) -> Job:
 def candidates_job(backend: Backend) -> Job:
     """The ensemble's four candidates, without their validation."""
 
+    @cache  # a server builds its rule once
+    def ensemble(n: int) -> Ensemble:
+        return Ensemble(
+            members={name: make_rule(name, clients_per_round=n) for name in DEFAULT_MEMBERS}
+        )
+
     def run(rows: Any) -> Any:
         n = len(rows)
-        members = {name: make_rule(name, clients_per_round=n) for name in DEFAULT_MEMBERS}
         context = RoundContext([str(row) for row in range(n)], np.ones(n))
-        outcomes = Ensemble(members=members).propose(backend.matrix(rows), context)
+        outcomes = ensemble(n).propose(backend.matrix(rows), context)
         return [outcome.update for outcome in outcomes.values()]
 
     return Job(

@@ -52,7 +52,7 @@ class BoundMatrix {
 
   Vector weighted_sum(const Doubles& weights) const {
     const double* each = one_per_row(weights);
-    Vector out = new_vector();
+    Vector out = new_vectors(1)[0];
     float* to = out.mutable_data();
     unlocked([&] { matrix_.weighted_sum(each, to); });
     return out;
@@ -74,26 +74,30 @@ class BoundMatrix {
   }
 
   std::vector<Vector> order_statistics(const std::vector<std::pair<size_t, size_t>>& ranks,
-                                       size_t keep, const std::optional<Doubles>& weights) const {
+                                       size_t keep, const std::optional<Doubles>& weights,
+                                       const py::object& distances) const {
     const double* each = weights ? one_per_row(*weights) : nullptr;
     std::vector<RankRange> ranges;
     for (auto [start, stop] : ranks) ranges.push_back({start, stop});
-    std::vector<Vector> out;
+    std::vector<Vector> out = new_vectors(ranges.size() + (keep > 0) + weights.has_value());
     std::vector<float*> to;
-    while (out.size() < ranges.size() + (keep > 0) + weights.has_value())
-      to.push_back(out.emplace_back(new_vector()).mutable_data());
-    unlocked([&] { matrix_.order_statistics(ranges, keep, each, to); });
+    for (Vector& vector : out) to.push_back(vector.mutable_data());
+    double* pairs = distances.is_none() ? nullptr : square(distances);
+    unlocked([&] { matrix_.order_statistics(ranges, keep, each, to, pairs); });
     return out;
   }
 
  private:
-  static Product product(bool difference) { return difference ? Product::kDifference : Product::kDot; }
+  static Product product(bool difference) {
+    return difference ? Product::kDifference : Product::kDot;
+  }
 
   Row locate(py::handle object) const {
     if (!Vector::check_(object)) throw py::value_error("a row must be a contiguous float32 array");
     const auto array = py::reinterpret_borrow<py::array>(object);
     if (array.ndim() != 1 || size_t(array.size()) != matrix_.d)
-      throw py::value_error("every row must be a vector of " + std::to_string(matrix_.d) + " values");
+      throw py::value_error("every row must be a vector of " + std::to_string(matrix_.d) +
+                            " values");
     const auto address = reinterpret_cast<std::uintptr_t>(array.data());
     Row row{static_cast<const float*>(array.data())};
     for (auto [start, bytes, file] : files_)
@@ -107,12 +111,24 @@ class BoundMatrix {
     return weights.data();
   }
 
-  // Starts on a cache line and has room to end on one, so kernels store only whole lines.
-  Vector new_vector() const {
-    Vector room(matrix_.d + 2 * kLine);
+  double* square(py::handle object) const {
+    const size_t n = matrix_.rows.size();
+    if (!Doubles::check_(object) || size_t(py::reinterpret_borrow<Doubles>(object).size()) != n * n)
+      throw py::value_error(
+          "distances need a contiguous float64 array with a place for each pair of rows");
+    return py::reinterpret_borrow<Doubles>(object).mutable_data();
+  }
+
+  // Each starts on a cache line and has room to end on one, as the kernels need. They share one
+  // allocation, which malloc can reuse whole instead of handing its pages back between rounds.
+  std::vector<Vector> new_vectors(size_t count) const {
+    const size_t stride = round_up(matrix_.d, kLine);
+    Vector room(count * stride + kLine);
     const auto address = reinterpret_cast<std::uintptr_t>(room.data());
-    const size_t skip = -address % (kLine * sizeof(float)) / sizeof(float);
-    return Vector(matrix_.d, room.data() + skip, room);
+    const float* first = room.data() + -address % (kLine * sizeof(float)) / sizeof(float);
+    std::vector<Vector> vectors;
+    for (size_t i = 0; i < count; ++i) vectors.emplace_back(matrix_.d, first + i * stride, room);
+    return vectors;
   }
 
   py::tuple owners_;
@@ -148,5 +164,6 @@ PYBIND11_MODULE(_native, module) {
       .def("weighted_sum", &BoundMatrix::weighted_sum, "weights"_a)
       .def("row_products", &BoundMatrix::row_products, "other"_a, "difference"_a)
       .def("pair_products", &BoundMatrix::pair_products, "difference"_a)
-      .def("order_statistics", &BoundMatrix::order_statistics, "ranges"_a, "keep"_a, "weights"_a);
+      .def("order_statistics", &BoundMatrix::order_statistics, "ranges"_a, "keep"_a, "weights"_a,
+           "distances"_a = py::none());
 }

@@ -14,7 +14,7 @@ target_link_libraries(fedserve_cpu PUBLIC Threads::Threads)
 function(add_simd_target name)
   add_library(simd_${name} OBJECT simd/target.cpp)
   target_compile_definitions(simd_${name} PRIVATE FEDSERVE_TARGET=${name})
-  target_compile_options(simd_${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
+  target_compile_options(simd_${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -ffp-contract=fast ${ARGN})
   target_sources(fedserve_cpu PRIVATE $<TARGET_OBJECTS:simd_${name}>)
 endfunction()
 

@@ -16,7 +16,8 @@ Chunks chunks_of(size_t n, size_t d) { return Chunks(d, kValuesPerThread / n, kM
 
 // Calls visit(window, its first column, its chunk) over all columns; make_visit runs per thread.
 template <class MakeVisit>
-void sweep(const Matrix& matrix, const std::vector<Row>& rows, Chunks chunks, MakeVisit make_visit) {
+void sweep(const Matrix& matrix, const std::vector<Row>& rows, Chunks chunks,
+           MakeVisit make_visit) {
   const size_t threads = matrix.threads_for(rows.size() * matrix.d);
   run_tasks(chunks.count, threads, [&] {
     return [&, reader = WindowReader(rows, threads), visit = make_visit()](size_t chunk) mutable {
@@ -39,9 +40,8 @@ size_t Matrix::threads_for(size_t values) const {
 
 std::uint32_t Matrix::read() const {
   std::atomic<std::uint32_t> bits{0};
-  sweep(*this, rows, Chunks(d, 1, threads), [&] {
-    return [&](Window window, size_t, size_t) { bits |= kernels->read(window); };
-  });
+  sweep(*this, rows, Chunks(d, 1, threads),
+        [&] { return [&](Window window, size_t, size_t) { bits |= kernels->read(window); }; });
   return bits;
 }
 
@@ -98,7 +98,8 @@ void Matrix::row_products(std::optional<Row> other, Product product, double* out
 }
 
 void Matrix::order_statistics(const std::vector<RankRange>& ranges, size_t keep,
-                              const double* weights, const std::vector<float*>& out) const {
+                              const double* weights, const std::vector<float*>& out,
+                              double* distances) const {
   const size_t n = rows.size();
   for (RankRange range : ranges)
     if (range.start >= range.stop || range.stop > n)
@@ -107,15 +108,24 @@ void Matrix::order_statistics(const std::vector<RankRange>& ranges, size_t keep,
 
   const auto steps = plan_sort(n, keep ? std::vector<RankRange>{{0, n}} : ranges);
   std::atomic<bool> finite{true};
-  sweep(*this, rows, chunks_of(n, d), [&] {
-    return [&, scratch = Scratch(n * kLine), to = out](Window window, size_t column, size_t) mutable {
+  auto make_sorter = [&]() -> Rider {
+    auto scratch = std::make_shared<Scratch>(n * kLine);
+    return [&, scratch, to = out](Window window, size_t column) mutable {
       for (size_t i = 0; i < out.size(); ++i) to[i] = out[i] + column;
       const OrderJob job{steps.data(), steps.size(), ranges.data(), ranges.size(),
                          keep,         weights,      to.data()};
-      if (!kernels->order_statistics(window, job, scratch.data())) finite = false;
+      if (!kernels->order_statistics(window, job, scratch->data())) finite = false;
     };
+  };
+  // With more rows, arithmetic outweighs the second read.
+  if (distances && n <= kMostRowsWithRider)
+    return pair_products(Product::kDifference, distances, make_sorter);
+
+  sweep(*this, rows, chunks_of(n, d), [&] {
+    return [sort = make_sorter()](Window window, size_t column, size_t) { sort(window, column); };
   });
   for (size_t i = 0; !finite && i < n; ++i) require_finite(i);
+  if (distances) pair_products(Product::kDifference, distances);
 }
 
 }  // namespace fedserve

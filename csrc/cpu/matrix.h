@@ -1,6 +1,7 @@
 // The primitives over an update matrix: cut into tasks, threaded and checked.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -12,9 +13,13 @@ struct NonFiniteRow {
   size_t row;
 };
 
+// Other work on a window, given with its first column, while the window is in the cache.
+using Rider = std::function<void(Window, size_t)>;
+constexpr size_t kMostRowsWithRider = 32;
+
 // Tasks and the order of every sum depend only on n and d, never on the thread count.
 // A primitive throws NonFiniteRow for the first row it reads that holds NaN or infinity.
-// A float output needs room for d rounded up to a whole line.
+// A float output starts on a cache line and has room for d rounded up to a whole line.
 struct Matrix {
   std::vector<Row> rows;
   size_t d;
@@ -26,11 +31,13 @@ struct Matrix {
   void weighted_sum(const double* weights, float* out) const;
   // Each row's product with `other`, or without one its squared norm.
   void row_products(std::optional<Row> other, Product product, double* out) const;
-  // `out` is n × n.
-  void pair_products(Product product, double* out) const;
-  // As in OrderJob.
+  // `out` is n × n. Each thread's rider, if asked for, sees every column once, just before the
+  // pairs do; that needs n ≤ kMostRowsWithRider.
+  void pair_products(Product product, double* out,
+                     const std::function<Rider()>& make_rider = {}) const;
+  // As in OrderJob. Pairwise `distances` too, unless null, in the same read of the matrix.
   void order_statistics(const std::vector<RankRange>& ranges, size_t keep, const double* weights,
-                        const std::vector<float*>& out) const;
+                        const std::vector<float*>& out, double* distances) const;
 
   void require_finite(size_t row) const;
   // Fewer than `threads` when starting one would cost more than it saves.

@@ -8,8 +8,9 @@
 namespace fedserve {
 namespace {
 
-constexpr size_t kPanel = 128;              // rows; the tiles of two panels fit a second-level cache
-constexpr size_t kPartialSums = 1 << 19;    // doubles that the chunks' own results may take
+constexpr size_t kPanel = 128;            // rows; the tiles of two panels fit a second-level cache
+constexpr size_t kRiderValues = 1 << 16;  // in a window that a rider shares through the cache
+constexpr size_t kPartialSums = 1 << 19;  // doubles that the chunks' own results may take
 constexpr double kUnderflowPerColumn = 1e-32;  // a million times what float32 can lose on a term
 
 struct Span {
@@ -19,10 +20,11 @@ struct Span {
 
 class PairWorker {
  public:
-  PairWorker(const Matrix& matrix, Product product, size_t threads)
+  PairWorker(const Matrix& matrix, Product product, size_t threads, Rider rider)
       : matrix_(matrix),
         product_(product),
         threads_(threads),
+        rider_(std::move(rider)),
         scratch_(round_up(std::min(matrix.rows.size(), 2 * kPanel), kPairBlock) * kTile) {}
 
   // Fills the pairs i ≤ j of the n × n `out` for i in `left` and j in `right`.
@@ -50,7 +52,10 @@ class PairWorker {
     std::vector<Row> rows(all + left.begin, all + left.end);
     if (!same) rows.insert(rows.end(), all + right.begin, all + right.end);
     sums_.assign(round_up(left.size(), kPairBlock) * round_up(right.size(), kPairBlock), 0.0);
-    WindowReader(std::move(rows), threads_).for_each(columns.begin, columns.end, [&](Window window, size_t) {
+    const size_t widest = rider_ ? round_up(kRiderValues / rows.size(), kTile) : SIZE_MAX;
+    WindowReader reader(std::move(rows), threads_, widest);
+    reader.for_each(columns.begin, columns.end, [&](Window window, size_t column) {
+      if (rider_) rider_(window, column);
       matrix_.kernels->pair_products(window, same ? 0 : left.size(), product_, sums_.data(),
                                      scratch_.data());
     });
@@ -67,23 +72,26 @@ class PairWorker {
     std::vector<Row> rows{matrix_.rows[row]};
     for (size_t other : others) rows.push_back(matrix_.rows[other]);
     sums_.assign(others.size(), 0.0);
-    WindowReader(std::move(rows), threads_).for_each(columns.begin, columns.end, [&](Window window, size_t) {
-      matrix_.kernels->row_products({window.rows + 1, others.size(), window.columns},
-                                    window.rows[0], product_, sums_.data());
-    });
+    WindowReader(std::move(rows), threads_)
+        .for_each(columns.begin, columns.end, [&](Window window, size_t) {
+          matrix_.kernels->row_products({window.rows + 1, others.size(), window.columns},
+                                        window.rows[0], product_, sums_.data());
+        });
     for (size_t k = 0; k < others.size(); ++k) out[others[k]] = sums_[k];
   }
 
   const Matrix& matrix_;
   Product product_;
   size_t threads_;
+  Rider rider_;
   Scratch scratch_;
   std::vector<double> sums_;
 };
 
 }  // namespace
 
-void Matrix::pair_products(Product product, double* out) const {
+void Matrix::pair_products(Product product, double* out,
+                           const std::function<Rider()>& make_rider) const {
   const size_t n = rows.size();
   std::vector<std::pair<Span, Span>> panels;
   for (size_t left = 0; left < n; left += kPanel)
@@ -95,7 +103,8 @@ void Matrix::pair_products(Product product, double* out) const {
   const std::unique_ptr<double[]> partial(new double[(chunks.count - 1) * n * n]);
   const size_t used = threads_for(n * d * ceil_div(n, 16));
   run_tasks(chunks.count * panels.size(), used, [&] {
-    return [&, worker = PairWorker(*this, product, used)](size_t task) mutable {
+    PairWorker made(*this, product, used, make_rider ? make_rider() : nullptr);
+    return [&, worker = std::move(made)](size_t task) mutable {
       const size_t chunk = task / panels.size();
       const auto [left, right] = panels[task % panels.size()];
       worker.run(left, right, {chunks.begin(chunk), chunks.end(chunk)},

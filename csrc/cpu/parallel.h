@@ -1,4 +1,5 @@
-// Threads live for one call, so there is no pool for a fork to inherit or for PyTorch to clash with.
+// Threads live for one call, so there is no pool for a fork to inherit or for PyTorch to clash
+// with.
 #pragma once
 
 #include <algorithm>

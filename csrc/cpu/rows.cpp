@@ -29,18 +29,19 @@ void copy(const Row& row, size_t begin, size_t columns, float* to) {
     const ssize_t got = pread(row.file, bytes, left, offset);
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0)
-      throw std::system_error(got ? errno : EIO, std::generic_category(), "cannot read a spilled row");
+      throw std::system_error(got ? errno : EIO, std::generic_category(),
+                              "cannot read a spilled row");
     bytes += got, offset += got, left -= got;
   }
 }
 
 }  // namespace
 
-WindowReader::WindowReader(std::vector<Row> rows, size_t threads)
+WindowReader::WindowReader(std::vector<Row> rows, size_t threads, size_t widest)
     : rows_(std::move(rows)),
       pointers_(rows_.size()),
       spilled_(std::count_if(rows_.begin(), rows_.end(), [](Row row) { return row.file >= 0; })),
-      width_(window_width(spilled_, threads)),
+      width_(std::min(widest, window_width(spilled_, threads))),
       staging_(std::max(rows_.size() * kLine, spilled_ ? spilled_ * (width_ + kLine) : 0)) {}
 
 Window WindowReader::open(size_t begin, size_t columns) {

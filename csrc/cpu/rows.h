@@ -36,7 +36,8 @@ class Scratch {
 // staged in a bounded buffer, and so is a last partial line, padded with zeros.
 class WindowReader {
  public:
-  WindowReader(std::vector<Row> rows, size_t threads);
+  // `widest` is a whole number of tiles.
+  WindowReader(std::vector<Row> rows, size_t threads, size_t widest = SIZE_MAX);
 
   // Calls visit(window, its first column) over [begin, end). Windows break only at whole tiles
   // from `begin` and before a partial line, so sums do not depend on where the rows live.

@@ -51,7 +51,8 @@ bool absorb(SortStep& run, const SortStep& step) {
   if (run.kind != step.kind || run.count != step.count || run.stride != step.stride) return false;
   const std::int32_t first = step.first - run.first, second = step.second - run.second;
   if (run.repeats == 1) run.first_shift = first, run.second_shift = second;
-  if (first != run.repeats * run.first_shift || second != run.repeats * run.second_shift) return false;
+  if (first != run.repeats * run.first_shift || second != run.repeats * run.second_shift)
+    return false;
   ++run.repeats;
   return true;
 }

@@ -4,10 +4,18 @@
 
 namespace fedserve {
 
-namespace baseline { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
-namespace avx512_intel { extern const Kernels kernels; }
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx512_intel {
+extern const Kernels kernels;
+}
 
 std::vector<const Kernels*> available_targets() {
   std::vector<const Kernels*> targets;

@@ -32,6 +32,13 @@ class Matrix:
 
     def pair_products(self, difference: bool) -> _Floats: ...
     def order_statistics(
-        self, ranges: Sequence[tuple[int, int]], keep: int, weights: _Floats | None
+        self,
+        ranges: Sequence[tuple[int, int]],
+        keep: int,
+        weights: _Floats | None,
+        distances: _Floats | None = None,
     ) -> list[_Vector]:
-        """Each range's mean; the mean around the median, if `keep`; the weighted sum, if asked."""
+        """Each range's mean; the mean around the median, if `keep`; the weighted sum, if asked.
+
+        The same read fills `distances`, if given, with the pairwise squared distances.
+        """

@@ -76,13 +76,19 @@ class UpdateMatrix(ABC):
         prefetched = self._weighted_sums.get(weights.tobytes())
         return self._weighted_sum(weights) if prefetched is None else prefetched
 
-    def prefetch(self, trims: Sequence[int], weights: ArrayLike | None = None) -> None:
-        """Computes several trimmed means, and one weighted sum, in a single read of the matrix."""
+    def prefetch(
+        self, trims: Sequence[int], weights: ArrayLike | None = None, *, distances: bool = False
+    ) -> None:
+        """Computes several trimmed means, and one weighted sum, in a single read of the matrix.
+
+        `distances` says that `squared_distances` will be wanted, so it may share that read.
+        """
         missing = sorted(set(trims) - set(self._trimmed_means))
         if not missing:
             return
         mix = None if weights is None else np.ascontiguousarray(weights, dtype=np.float64)
-        means, total = self._sorted_means([(trim, self.n - trim) for trim in missing], mix)
+        sort = self._sorted_means_beside_distances if distances else self._sorted_means
+        means, total = sort([(trim, self.n - trim) for trim in missing], mix)
         self._trimmed_means.update(zip(missing, means, strict=True))
         if mix is not None:
             self._weighted_sums[mix.tobytes()] = total
@@ -120,6 +126,12 @@ class UpdateMatrix(ABC):
         self, ranges: Sequence[tuple[int, int]], weights: Floats | None
     ) -> tuple[list[Vector], Vector | None]:
         """For each (start, stop), the mean of those sorted ranks; and the weighted sum if asked."""
+
+    def _sorted_means_beside_distances(
+        self, ranges: Sequence[tuple[int, int]], weights: Floats | None
+    ) -> tuple[list[Vector], Vector | None]:
+        """A back end that can also sets `squared_distances`."""
+        return self._sorted_means(ranges, weights)
 
 
 class RowStore(ABC):

@@ -68,10 +68,21 @@ class CpuMatrix(UpdateMatrix):
         return self._kernels.weighted_sum(weights)
 
     def _sorted_means(
+        self,
+        ranges: Sequence[tuple[int, int]],
+        weights: Floats | None,
+        distances: Floats | None = None,
+    ) -> tuple[list[Vector], Vector | None]:
+        results = self._kernels.order_statistics(ranges, 0, weights, distances)
+        return results[: len(ranges)], None if weights is None else results[-1]
+
+    def _sorted_means_beside_distances(
         self, ranges: Sequence[tuple[int, int]], weights: Floats | None
     ) -> tuple[list[Vector], Vector | None]:
-        results = self._kernels.order_statistics(ranges, 0, weights)
-        return results[: len(ranges)], None if weights is None else results[-1]
+        distances = np.empty((self.n, self.n))
+        results = self._sorted_means(ranges, weights, distances)
+        self.squared_distances = distances
+        return results
 
 
 class CpuBackend(Backend):

@@ -18,6 +18,13 @@ def vector_of(backend, matrix):
     return backend.from_host(np.linspace(-1, 1, matrix.d, dtype=np.float32))
 
 
+def _fused(backend, matrix):
+    weights = np.ones(matrix.n)
+    matrix.prefetch([0], weights, distances=True)
+    vectors = [backend.to_host(v) for v in (matrix.trimmed_mean(0), matrix.weighted_sum(weights))]
+    return np.concatenate([*vectors, matrix.squared_distances.ravel()])
+
+
 # Each reads every row, and gives a host array.
 PRIMITIVES = {
     "median": lambda b, m: b.to_host(m.median()),
@@ -30,6 +37,7 @@ PRIMITIVES = {
     "squared norms": lambda b, m: m.squared_norms,
     "matvec": lambda b, m: m.matvec(vector_of(b, m)),
     "squared distances to": lambda b, m: m.squared_distances_to(vector_of(b, m)),
+    "fused": _fused,
 }
 
 
@@ -165,11 +173,13 @@ class Conformance:
             matrix.weighted_sum([0, 1, 1])
 
     @pytest.mark.parametrize("n", [3, 10, 45])
-    def test_one_fused_pass_gives_what_separate_ones_do(self, backend, n):
+    @pytest.mark.parametrize("distances", [False, True])
+    def test_one_fused_pass_gives_what_separate_ones_do(self, backend, n, distances):
         rows, weights = make_rows("normal", n, 300), np.linspace(0, 1, n)
         fused, host = on(backend, rows), backend.to_host
         trims = [0, 1, fused.median_trim]
-        fused.prefetch(trims, weights)
+        fused.prefetch(trims, weights, distances=distances)
+        np.testing.assert_array_equal(fused.squared_distances, on(backend, rows).squared_distances)
         for trim in trims:
             alone = on(backend, rows).trimmed_mean(trim)
             np.testing.assert_array_equal(host(fused.trimmed_mean(trim)), host(alone))

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -8,6 +5,7 @@ from fedserve.errors import ConfigError, NonFiniteRow
 from fedserve.kernels.cpu import CpuBackend, available_targets
 from tests.kernels.conformance import PRIMITIVES, Conformance, assert_same_bits, check_pairs
 from tests.kernels.inputs import make_rows
+from tests.kernels.processes import run_python
 
 
 @pytest.fixture(params=available_targets())
@@ -17,14 +15,6 @@ def backend(request):
 
 class TestCpu(Conformance):
     pass
-
-
-def run_python(script):
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize(("n", "d"), [(10, 400_003), (150, 20_001)])

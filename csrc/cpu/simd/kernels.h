@@ -10,11 +10,11 @@ namespace fedserve {
 
 using std::size_t;
 
-constexpr size_t kLine = 16;          // floats in a cache line; a multiple of every vector width
-constexpr size_t kTile = 512;         // columns that are summed in lanes before a float64 total
-constexpr size_t kPairBlock = 4;      // pairs are computed in blocks of 4 × 4 rows
-constexpr size_t kRowBlock = 32;     // rows that one unrolled network sorts
-constexpr size_t kMergeRadix = 16;    // rows that a merging step holds in registers
+constexpr size_t kLine = 16;        // floats in a cache line; a multiple of every vector width
+constexpr size_t kTile = 512;       // columns that are summed in lanes before a float64 total
+constexpr size_t kPairBlock = 4;    // pairs are computed in blocks of 4 × 4 rows
+constexpr size_t kRowBlock = 32;    // rows that one unrolled network sorts
+constexpr size_t kMergeRadix = 16;  // rows that a merging step holds in registers
 
 // A whole number of lines from each of n rows.
 struct Window {

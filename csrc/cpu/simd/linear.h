@@ -17,10 +17,12 @@ INLINE void in_groups(size_t first, size_t n, Visit visit) {
 std::uint32_t read(Window window) {
   Ints bits{};
   in_groups<4>(0, window.n, [&](size_t first, auto size) {
-      constexpr size_t count = size;
+    constexpr size_t count = size;
     Ints group{};
-    for (size_t column = 0; column < window.columns; column += kLanes)
-      UNROLL for (size_t i = 0; i < count; ++i) group |= load<Ints>(window.rows[first + i] + column);
+    for (size_t column = 0; column < window.columns; column += kLanes) {
+      UNROLL for (size_t i = 0; i < count; ++i)
+        group |= load<Ints>(window.rows[first + i] + column);
+    }
     bits |= group;
   });
   return any_bits(bits);
@@ -44,13 +46,15 @@ INLINE Wide weigh(const float* const* rows, const double* weights, size_t column
     if (Fetch) prefetch(rows[i], column + columns_ahead(Count));
     sums[i % kChains] = sums[i % kChains] + load_wide(rows[i] + column) * weights[i];
   }
-  UNROLL for (size_t i = 1; i < kChains; ++i) sums[0] = sums[0] + sums[i];
+  UNROLL for (size_t i = 1; i < kChains; ++i)
+    sums[0] = sums[0] + sums[i];
   return sums[0];
 }
 
 // Adds a block of rows to the `earlier` sums, if any. Without `sums`, it emits the result.
 template <size_t Count>
-bool weigh_block(Window block, const double* weights, size_t begin, const Wide* earlier, Wide* sums, float* out) {
+bool weigh_block(Window block, const double* weights, size_t begin, const Wide* earlier, Wide* sums,
+                 float* out) {
   FiniteCheck check;
   for (size_t column = begin, v = 0; column < block.columns; column += kLanes, ++v) {
     Wide sum = weigh<Count, true>(block.rows, weights, column);
@@ -74,9 +78,11 @@ bool weigh_blocks(Window window, const double* weights, float* out, std::index_s
   bool finite = true;
   for (size_t begin = 0; begin < window.columns; begin += kWidth)
     for (size_t first = 0; first < window.n; first += kRowBlock) {
-      const Window block{window.rows + first, smaller(kRowBlock, window.n - first), smaller(begin + kWidth, window.columns)};
+      const Window block{window.rows + first, smaller(kRowBlock, window.n - first),
+                         smaller(begin + kWidth, window.columns)};
       const bool last = first + block.n == window.n;
-      finite &= kWeigh[block.n - 1](block, weights + first, begin, first ? sums : nullptr, last ? nullptr : sums, out);
+      finite &= kWeigh[block.n - 1](block, weights + first, begin, first ? sums : nullptr,
+                                    last ? nullptr : sums, out);
     }
   finish_emitting();
   return finite;
@@ -100,7 +106,8 @@ INLINE void add_row_terms(Window window, const float* other, double* sums, Term 
           lanes[i] = lanes[i] + term(load_wide(window.rows[first + i] + column), shared);
         }
       }
-      UNROLL for (size_t i = 0; i < count; ++i) sums[first + i] += total(lanes[i]);
+      UNROLL for (size_t i = 0; i < count; ++i)
+        sums[first + i] += total(lanes[i]);
     }
   });
 }

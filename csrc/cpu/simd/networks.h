@@ -87,7 +87,7 @@ template <Task What, size_t Count>
 INLINE void apply_network(Ints (&keys)[Count]) {
   constexpr const Network& network = kNetwork<What, Count>;
   _Pragma("GCC unroll 192") for (size_t i = 0; i != network.size; ++i)
-    exchange(keys[network.low[i]], keys[network.high[i]]);
+      exchange(keys[network.low[i]], keys[network.high[i]]);
 }
 
 }  // namespace

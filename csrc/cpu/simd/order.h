@@ -8,10 +8,12 @@ namespace fedserve {
 namespace {
 
 template <size_t Count>
-void sort_block(const float* const* rows, size_t column, size_t ahead, Ints* slots, Extremes& extremes) {
+void sort_block(const float* const* rows, size_t column, size_t ahead, Ints* slots,
+                Extremes& extremes) {
   Ints keys[Count];
   load_sorted(rows, column, ahead, keys, extremes);
-  UNROLL for (size_t i = 0; i < Count; ++i) slots[i] = keys[i];
+  UNROLL for (size_t i = 0; i < Count; ++i)
+    slots[i] = keys[i];
 }
 
 template <Task What, size_t Count>
@@ -22,11 +24,15 @@ void run_step(const SortStep& shared_step, Ints* slots) {
     Ints* first = slots + step.first + repeat * step.first_shift;
     Ints* second = slots + step.second + repeat * step.second_shift;
     first = opaque(first), second = opaque(second);
-    auto slot = [&](size_t i) -> Ints& { return (i < kHalf ? first : second)[i % kHalf * step.stride]; };
+    auto slot = [&](size_t i) -> Ints& {
+      return (i < kHalf ? first : second)[i % kHalf * step.stride];
+    };
     Ints keys[Count];
-    UNROLL for (size_t i = 0; i < Count; ++i) keys[i] = load_once<Ints>(&slot(i));
+    UNROLL for (size_t i = 0; i < Count; ++i)
+      keys[i] = load_once<Ints>(&slot(i));
     apply_network<What>(keys);
-    UNROLL for (size_t i = 0; i < Count; ++i) slot(i) = keys[i];
+    UNROLL for (size_t i = 0; i < Count; ++i)
+      slot(i) = keys[i];
   }
 }
 
@@ -75,16 +81,19 @@ bool sort_in_blocks(Window window, const OrderJob& job, Ints* slots, std::index_
   Extremes extremes;
   for (size_t column = 0; column < window.columns; column += kLanes) {
     for (size_t first = 0; first < n; first += kRowBlock)
-      kSort[smaller(kRowBlock, n - first) - 1](window.rows + first, column, ahead, slots + first, extremes);
+      kSort[smaller(kRowBlock, n - first) - 1](window.rows + first, column, ahead, slots + first,
+                                               extremes);
     merge_blocks(job, slots, std::make_index_sequence<kMergeRadix>{});
 
     float* const* out = job.out;
-    for (size_t i = 0; i < job.range_count; ++i) emit(*out++ + column, mean_of_ranks(slots, job.ranges[i]));
+    for (size_t i = 0; i < job.range_count; ++i)
+      emit(*out++ + column, mean_of_ranks(slots, job.ranges[i]));
     if (job.keep) emit(*out++ + column, mean_around_median(slots, n, job.keep));
     if (job.weights) {
       Wide sum{};
       size_t i = 0;
-      for (; i + kRowBlock <= n; i += kRowBlock) sum = sum + weigh<kRowBlock, false>(window.rows + i, job.weights + i, column);
+      for (; i + kRowBlock <= n; i += kRowBlock)
+        sum = sum + weigh<kRowBlock, false>(window.rows + i, job.weights + i, column);
       for (; i < n; ++i) sum = sum + weigh<1, false>(window.rows + i, job.weights + i, column);
       emit(*out + column, sum);
     }
@@ -111,7 +120,8 @@ bool sort_any(Window window, const OrderJob& job, Ints* slots, std::index_sequen
 }
 
 bool order_statistics(Window window, const OrderJob& job, float* scratch) {
-  return sort_any(window, job, reinterpret_cast<Ints*>(scratch), std::make_index_sequence<kRowBlock>{});
+  return sort_any(window, job, reinterpret_cast<Ints*>(scratch),
+                  std::make_index_sequence<kRowBlock>{});
 }
 
 }  // namespace

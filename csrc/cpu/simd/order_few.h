@@ -28,7 +28,8 @@ struct Extremes {
 INLINE Floats midpoint(Ints low, Ints high) { return value(low) * 0.5f + value(high) * 0.5f; }
 
 template <size_t Count>
-INLINE void load_sorted(const float* const* rows, size_t column, size_t ahead, Ints (&keys)[Count], Extremes& extremes) {
+INLINE void load_sorted(const float* const* rows, size_t column, size_t ahead, Ints (&keys)[Count],
+                        Extremes& extremes) {
   rows = opaque(rows), column = opaque(column);
   UNROLL for (size_t i = 0; i < Count; ++i) {
     prefetch(rows[i], column + ahead);
@@ -41,7 +42,8 @@ INLINE void load_sorted(const float* const* rows, size_t column, size_t ahead, I
 // Summing from the middle outwards passes through every trimmed mean. out[trim] takes that one,
 // unless it is null; `least` is the smallest trim that is wanted.
 template <size_t N>
-bool trim_few(Window window, float* const* out, size_t least, const double* weights, float* weighted) {
+bool trim_few(Window window, float* const* out, size_t least, const double* weights,
+              float* weighted) {
   constexpr size_t kMedian = (N - 1) / 2;
   Extremes extremes;
   for (size_t column = 0; column < window.columns; column += kLanes) {

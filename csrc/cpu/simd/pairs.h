@@ -14,9 +14,11 @@ constexpr size_t kPackedBlock = kPairBlock * kTile / kLanes;  // vectors in one 
 template <size_t... Lane>
 INLINE Floats fold(Floats a, Floats b, std::index_sequence<Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, 2 * Lane...) + __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
+  return __builtin_shufflevector(a, b, 2 * Lane...) +
+         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
 #else
-  return __builtin_shuffle(a, b, Ints{2 * Lane...}) + __builtin_shuffle(a, b, Ints{2 * Lane + 1 ...});
+  return __builtin_shuffle(a, b, Ints{2 * Lane...}) +
+         __builtin_shuffle(a, b, Ints{2 * Lane + 1 ...});
 #endif
 }
 
@@ -36,9 +38,10 @@ INLINE void pack(Window window, size_t begin, size_t vectors, Floats* packed) {
     const float* rows[kPairBlock];
     UNROLL for (size_t i = 0; i < kPairBlock; ++i)
       rows[i] = window.rows[smaller(first + i, window.n - 1)] + begin;
-    for (size_t v = 0; v < vectors; ++v)
+    for (size_t v = 0; v < vectors; ++v) {
       UNROLL for (size_t i = 0; i < kPairBlock; ++i)
         packed[v * kPairBlock + i] = load(rows[i] + v * kLanes);
+    }
   }
 }
 
@@ -52,7 +55,8 @@ INLINE void add_block(Block a, Block b, size_t vectors, double* sums, Tick&& tic
     for (size_t v = 0; v < vectors; ++v) {
       if (!first) tick(v);
       Floats ys[Columns];
-      UNROLL for (size_t j = 0; j < Columns; ++j) ys[j] = b(j, v);
+      UNROLL for (size_t j = 0; j < Columns; ++j)
+        ys[j] = b(j, v);
       UNROLL for (size_t i = first; i < first + kAtOnce; ++i) {
         if (i >= Rows) continue;
         const Floats x = Diagonal ? ys[i] : a(i, v);
@@ -76,7 +80,9 @@ INLINE void add_block(Block a, Block b, size_t vectors, double* sums, Tick&& tic
 struct BlockInPlace {
   const float* const* rows;
   size_t begin;
-  INLINE Floats operator()(size_t i, size_t v) const { return load_once(rows[i] + begin + v * kLanes); }
+  INLINE Floats operator()(size_t i, size_t v) const {
+    return load_once(rows[i] + begin + v * kLanes);
+  }
 };
 
 // `Last` is the size of the last block of rows.
@@ -88,7 +94,8 @@ void add_few_pairs(Window window, double* sums) {
     auto block = [&](size_t first) { return BlockInPlace{window.rows + first, begin}; };
     auto fetch = [&](size_t first, size_t count) {
       return [=](size_t v) {
-        UNROLL for (size_t i = 0; i < count; ++i) prefetch(window.rows[first + i], begin + kTile + v * kLanes);
+        UNROLL for (size_t i = 0; i < count; ++i)
+          prefetch(window.rows[first + i], begin + kTile + v * kLanes);
       };
     };
     auto idle = [](size_t) {};
@@ -111,7 +118,9 @@ struct PackedBlock {
 
 template <Product Kind>
 void add_pairs(Window window, size_t split, double* sums, Floats* packed) {
-  static constexpr decltype(&add_few_pairs<Kind, 1>) kFew[] = {add_few_pairs<Kind, 1>, add_few_pairs<Kind, 2>, add_few_pairs<Kind, 3>, add_few_pairs<Kind, 4>};
+  static constexpr decltype(&add_few_pairs<Kind, 1>) kFew[] = {
+      add_few_pairs<Kind, 1>, add_few_pairs<Kind, 2>, add_few_pairs<Kind, 3>,
+      add_few_pairs<Kind, 4>};
   if (!split && window.n <= kFewRows) return kFew[(window.n - 1) % kPairBlock](window, sums);
 
   const size_t blocks = (window.n + kPairBlock - 1) / kPairBlock;
@@ -125,15 +134,20 @@ void add_pairs(Window window, size_t split, double* sums, Floats* packed) {
     const size_t vectors = smaller(kTile, window.columns - begin) / kLanes;
     pack(window, begin, vectors, packed);
     // The next tile's fetches are spread evenly over this one's inner loops.
-    auto tick = [=, ahead = Lookahead(window, begin + kTile, kTile), wait = size_t{1}](size_t) mutable {
+    auto tick = [=, ahead = Lookahead(window, begin + kTile, kTile),
+                 wait = size_t{1}](size_t) mutable {
       if (!--wait) wait = period, ahead.step();
     };
     double* to = sums;
     for (size_t i = 0; i < left; ++i) {
       const PackedBlock a{packed + i * kPackedBlock};
-      if (!split) add_block<Kind, true, kPairBlock, kPairBlock>(a, a, vectors, to, tick), to += kBlockPairs;
+      if (!split) {
+        add_block<Kind, true, kPairBlock, kPairBlock>(a, a, vectors, to, tick);
+        to += kBlockPairs;
+      }
       for (size_t j = split ? left : i + 1; j < blocks; ++j, to += kBlockPairs)
-        add_block<Kind, false, kPairBlock, kPairBlock>(a, {packed + j * kPackedBlock}, vectors, to, tick);
+        add_block<Kind, false, kPairBlock, kPairBlock>(a, {packed + j * kPackedBlock}, vectors, to,
+                                                       tick);
     }
   }
 }

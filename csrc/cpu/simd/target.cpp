@@ -9,8 +9,8 @@
 namespace fedserve::FEDSERVE_TARGET {
 
 extern const Kernels kernels = {
-    NAME(FEDSERVE_TARGET), read, all_finite, weighted_sum, row_products, pair_products,
-    order_statistics,
+    NAME(FEDSERVE_TARGET), read,          all_finite,       weighted_sum,
+    row_products,          pair_products, order_statistics,
 };
 
 }

@@ -10,7 +10,6 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace fedserve {
@@ -93,8 +92,7 @@ INLINE Wide load_wide(const float* from) {
 
 INLINE Wide widen(Floats value) {
 #if defined(__AVX512F__)
-  return {widen(load<HalfFloats>(&value)),
-          widen(_mm512_maskz_extractf32x8_ps(0xff, value, 1))};
+  return {widen(load<HalfFloats>(&value)), widen(_mm512_maskz_extractf32x8_ps(0xff, value, 1))};
 #elif defined(__AVX2__)
   return {widen(_mm256_castps256_ps128(value)), widen(_mm256_extractf128_ps(value, 1))};
 #else
@@ -137,13 +135,15 @@ INLINE void emit(float* aligned, Wide value) { emit(aligned, narrow(value)); }
 INLINE double total(Wide value) {
   Doubles both = value.low + value.high;
   double sum = 0;
-  UNROLL for (size_t lane = 0; lane < kLanes / 2; ++lane) sum += both[lane];
+  UNROLL for (size_t lane = 0; lane < kLanes / 2; ++lane)
+    sum += both[lane];
   return sum;
 }
 
 INLINE std::uint32_t any_bits(Ints value) {
   std::int32_t bits = 0;
-  UNROLL for (size_t lane = 0; lane < kLanes; ++lane) bits |= value[lane];
+  UNROLL for (size_t lane = 0; lane < kLanes; ++lane)
+    bits |= value[lane];
   return bits;
 }
 
@@ -159,7 +159,9 @@ struct FiniteCheck {
 
 // How many columns ahead to fetch when n rows are read side by side: enough lines in flight to
 // cover memory's latency, and few enough to stay in the first-level cache.
-constexpr size_t columns_ahead(size_t n) { return n < 128 ? smaller(256 / n, 32) * kLine : 2 * kLine; }
+constexpr size_t columns_ahead(size_t n) {
+  return n < 128 ? smaller(256 / n, 32) * kLine : 2 * kLine;
+}
 
 // The address may lie past the row's end, so it is never formed as a pointer into the row.
 template <int Locality = 3>
@@ -176,12 +178,16 @@ class Lookahead {
   static constexpr size_t kLines = 4;  // fetched by one step
 
   Lookahead(Window window, size_t begin, size_t width)
-      : row_(window.rows), last_(window.rows + window.n), begin_(begin), end_(begin + width),
+      : row_(window.rows),
+        last_(window.rows + window.n),
+        begin_(begin),
+        end_(begin + width),
         column_(begin) {}
 
   INLINE void step() {
     if (row_ == last_) return;
-    UNROLL for (size_t line = 0; line < kLines; ++line) prefetch<2>(*row_, column_ + line * kLine);
+    UNROLL for (size_t line = 0; line < kLines; ++line)
+      prefetch<2>(*row_, column_ + line * kLine);
     column_ += kLines * kLine;
     if (column_ >= end_) column_ = begin_, ++row_;
   }
