@@ -88,7 +88,7 @@ class Check:
             shutil.copytree(ROOT / part, self.folder / part, dirs_exist_ok=True)
         shutil.copy(ROOT / "pyproject.toml", self.folder)
         build_dir = f"--config-settings=build-dir={self.folder / 'build'}"
-        return self.run("build", 120, *PIP, *target, "--no-build-isolation", build_dir, ROOT)
+        return self.run("build", 240, *PIP, *target, "--no-build-isolation", build_dir, ROOT)
 
     def pytest(self, name: str, limit: float, module: str) -> None:
         results = self.folder / f"{name}.xml"

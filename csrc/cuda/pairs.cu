@@ -112,6 +112,7 @@ __device__ __forceinline__ void stage_row(float* to, const float* from, Index le
 
 // Writes partial[i * n + j][part] for i <= j. Rows past n are never staged: the slots that use
 // them hold rubbish and are dropped. A job (2k, 2k + 1) also covers the pairs inside its panels.
+// Null `jobs` stands for the one job (0, 1).
 template <typename Real, bool DISTANCE, int PANELS>
 __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 2 : 1)
     pair_sums(const float* const* rows, const int* jobs, int n, Index d, Index span,
@@ -122,8 +123,8 @@ __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 2 : 1)
   constexpr int SLOTS = DISTANCE ? 64 : 72, CHUNKS = (SLOTS + 31) / 32;
   __shared__ __align__(16) float tiles[STAGES][PAIR_TILE];
 
-  const int panel_a = PANELS == 1 ? 0 : jobs[2 * blockIdx.x];
-  const int panel_b = PANELS == 1 ? 1 : jobs[2 * blockIdx.x + 1];
+  const int panel_a = PANELS == 2 && jobs ? jobs[2 * blockIdx.x] : 0;
+  const int panel_b = PANELS == 2 && jobs ? jobs[2 * blockIdx.x + 1] : 1;
   const auto matrix_row = [=](int staged) {
     return 16 * (staged < 16 ? panel_a : panel_b) + staged % 16;
   };

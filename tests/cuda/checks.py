@@ -159,7 +159,8 @@ class CudaConformance(Conformance):
         rows = np.abs(make_rows("ties", 5, 40))
         given, expected = backend.from_host(rows), np.median(rows, axis=0)
         by_column = backend.from_host(rows.T.copy()).T
-        for form in (given.astype(np.float64), given.astype(np.int32), by_column, list(given)):
+        converted = given.astype(np.float64), given.astype(np.int32)
+        for form in (*converted, by_column, given[::-1], list(given)):
             np.testing.assert_array_equal(backend.to_host(fedserve.aggregate(form)), expected)
         with pytest.raises(ConfigError, match="real numbers"):
             fedserve.aggregate(given.astype(np.complex64))

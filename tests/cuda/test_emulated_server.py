@@ -1,3 +1,4 @@
+import grpc
 import numpy as np
 import pytest
 
@@ -32,17 +33,27 @@ def test_a_card_that_is_too_small_stops_the_server_at_start():
         pass
 
 
-@pytest.mark.parametrize("kernel", ["network_means", "first_non_finite"])
-def test_a_device_error_in_mid_round_loses_nothing_committed(backend, gpu, tmp_path, kernel):
-    """In the rule, and in an upload. The run then goes on from disk, on the CPU."""
+def fail_in_the_rule(f, gpu):
+    gpu.fail_at = "network_means"
+    with pytest.raises(DeviceError, match="illegal memory access"):
+        f.play([7, 7, 7])
+
+
+def fail_in_an_upload(f, gpu):
+    gpu.fail_at = "first_non_finite"
+    round_ = f.open()[0]
+    header, parts = round_.encode(1, round_.update())
+    with pytest.raises(grpc.RpcError) as raised:
+        f.connection.upload(header, frame(parts))
+    assert raised.value.code() == grpc.StatusCode.UNAVAILABLE  # the client keeps its update
+
+
+@pytest.mark.parametrize("fail", [fail_in_the_rule, fail_in_an_upload])
+def test_a_device_error_in_mid_round_loses_nothing_committed(backend, gpu, tmp_path, fail):
+    """The run then goes on from disk, on the CPU."""
     with federation(settings={"backend": backend, "state_dir": tmp_path}, rule="median") as f:
         f.play([1, 2, 3])
-        gpu.fail_at = kernel
-        with pytest.raises(Exception, match="illegal memory access"):
-            for round_ in f.open():
-                header, parts = round_.encode(1, np.full_like(round_.update(), 7))
-                f.connection.upload(header, frame(parts))
-            f.server.close_round()
+        fail(f, gpu)
     with federation(settings={"state_dir": tmp_path}, rule="median") as f:
         assert (f.server.weights()["weight"] == 2).all()
         for client, model, value in zip(f.clients, f.models, [4, 5, 6], strict=True):
@@ -50,3 +61,15 @@ def test_a_device_error_in_mid_round_loses_nothing_committed(backend, gpu, tmp_p
             round_.submit(1, np.full_like(round_.update(), value))
         assert f.server.close_round().status == "committed"
         assert (f.server.weights()["weight"] == 7).all()
+
+
+@pytest.mark.parametrize("run", [{"rule": "foolsgold"}, {"rule_params": {"nnm": True}}])
+def test_a_rules_second_matrix_counts_at_start(run):
+    """Each row takes 1 MiB: there is room for 100 of them, but not for 200."""
+    task = fedserve.Task({"weight": np.zeros(1 << 18, np.float32)})
+    card = emulated(EmulatedCupy(free_bytes=(256 + 16 + 150) << 20))
+    with fedserve.Server({"clients_per_round": 100}, task=task, backend=card):
+        pass
+    server = fedserve.Server({"clients_per_round": 100, **run}, task=task, backend=card)
+    with pytest.raises(DeviceError, match="200 rows"), server:
+        pass

@@ -41,7 +41,7 @@ class CudaBackend(Backend):
 
     def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
         with self._card.active():
-            return CudaMatrix(self, self._card, list(rows))
+            return CudaMatrix(self, self._card, rows)
 
     def require_room(self, rows: int, columns: int) -> None:
         require_room(self._card, rows, columns)

@@ -47,10 +47,14 @@ def require_sortable(n: int) -> None:
 
 
 class CudaMatrix(UpdateMatrix):
-    def __init__(self, backend: Backend, card: Card, rows: Sequence[Vector]) -> None:
+    def __init__(self, backend: Backend, card: Card, rows: Sequence[Vector] | Any) -> None:
         super().__init__(backend, rows)
         self.card = card
-        self._addresses = [checked_address(row, self.d, card) for row in rows]
+        if isinstance(rows, card.cupy.ndarray):  # one check spares making n views
+            first, stride = checked_address(rows[0], self.d, card), rows.strides[0]
+            self._addresses = [first + row * stride for row in range(self.n)]
+        else:
+            self._addresses = [checked_address(row, self.d, card) for row in rows]
 
     @cached_property
     def row_table(self) -> Any:

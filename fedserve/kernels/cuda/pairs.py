@@ -68,7 +68,7 @@ def _launch(
             pair_sums(real, distance, panels),
             (len(jobs), parts),
             matrix.row_table,
-            None if panels == 1 else cupy.asarray(np.ascontiguousarray(jobs, dtype=np.int32)),
+            None if n <= 2 * _PANEL else cupy.asarray(np.ascontiguousarray(jobs, dtype=np.int32)),
             np.int32(n),
             matrix.d,
             span,
