@@ -37,7 +37,10 @@ def study(
         bool, typer.Option("--report-only", help="Report on the runs finished so far.")
     ] = False,
 ) -> None:
-    """Run a grid of simulations, and write an HTML report with CSV files."""
+    """Run a grid of simulations, and write an HTML report with CSV files.
+
+    Example: fedserve study quick --out out/quick
+    """
     from fedserve.kernels.cpu import available_cores
     from fedserve_lab.study import console
     from fedserve_lab.study.executors import DaskExecutor, LocalExecutor
