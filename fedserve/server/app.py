@@ -52,8 +52,8 @@ class App:
             await hub.start(self._embedding)
 
             server = grpc.aio.server(options=SERVER_OPTIONS)
-            services = Federation(hub, gate), operator.Operator(hub, gate)
-            server.add_generic_rpc_handlers([service.handler() for service in services])
+            server.add_generic_rpc_handlers([Federation(hub, gate).handler()])
+            operator.Operator(hub, gate).add_to(server)
             checks = health.aio.HealthServicer()
             health_pb2_grpc.add_HealthServicer_to_server(checks, server)
             for name in (SERVICE, operator.SERVICE):

@@ -36,7 +36,7 @@ class Operator:
     def __init__(self, hub: Hub, gate: Gate) -> None:
         self._hub, self._gate = hub, gate
 
-    def handler(self) -> grpc.GenericRpcHandler:
+    def add_to(self, server: grpc.aio.Server) -> None:
         calls = Calls(self._hub, self._gate, "operator")
         methods = {
             "Status": calls.unary(_explaining(self._status)),
@@ -45,7 +45,10 @@ class Operator:
             "Revoke": calls.unary(_whole(_explaining(self._revoke))),
             "History": calls.sending(_explaining(self._history)),
         }
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+        # Newer releases of gRPC give a registered method a queue of its own, so that it does not
+        # wait behind a thousand uploads. Each such method slows the accepting of all calls.
+        server.add_registered_method_handlers(SERVICE, {"Status": methods["Status"]})
 
     def _report(self, runs: list[Run]) -> pb.StatusResponse:
         return pb.StatusResponse(status_json=json.dumps(server_status(self._hub, runs)))

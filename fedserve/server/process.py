@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from fedserve.config import Config
 from fedserve.errors import FedserveError
-from fedserve.server.allocator import keep_freed_memory
+from fedserve.server.allocator import collect_garbage, keep_freed_memory
 from fedserve.server.app import App
 
 log = logging.getLogger("fedserve")
@@ -33,6 +33,7 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
     await app.start()
     gc.collect()
     gc.freeze()  # else each full collection walks all of torch, and calls wait for it
+    collector = asyncio.create_task(collect_garbage())
     endings: list[asyncio.Task[object]] = [asyncio.create_task(signalled.wait())]
     if exit_when_done:
         endings.append(asyncio.create_task(app.wait_until_done()))
@@ -40,6 +41,7 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
     for ending in endings:
         ending.cancel()
     await app.stop()
+    collector.cancel()
     for run in app.hub.runs.values():
         if exit_when_done and run.state == "failed":
             raise FedserveError(f"run {run.name} failed: {run.error}")
