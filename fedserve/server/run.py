@@ -19,6 +19,7 @@ from fedserve.history import RoundRecord
 from fedserve.names import one_line
 from fedserve.rounds.machine import RoundMachine
 from fedserve.server.aggregator import Aggregator
+from fedserve.server.logs import current_run
 from fedserve.server.plan import Embedding, make_plan
 from fedserve.server.polls import WaitingPolls
 from fedserve.server.refusals import CallRefused
@@ -60,7 +61,7 @@ class Run:
         self.changed = asyncio.Event()
         self._server = server
         self._live: tuple[RoundMachine, Aggregator] | None = None
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="fedserve-run")
+        self._worker = ThreadPoolExecutor(1, "fedserve-run", current_run.set, (config.name,))
         self._turn = asyncio.Lock()  # one of: open, close, load, pause, stop
         self._opened_at = time.time()
         self._setbacks = 0
