@@ -13,7 +13,10 @@ _PACKAGES = ("fedserve", "numpy", "torch", "grpcio", "protobuf", "safetensors")
 
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Show the back ends, the SIMD target and library versions, and self-check each GPU."""
+    """Show the back ends, the SIMD target and library versions, and self-check each GPU.
+
+    Example: fedserve doctor --json
+    """
     cpu, cuda = _cpu(), _cuda()
     usable = [each["name"] for each in (*cuda["cards"], cpu) if each["problem"] is None]
     report = {
