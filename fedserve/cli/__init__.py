@@ -6,6 +6,7 @@ from importlib.metadata import entry_points, version
 from typing import Annotated
 
 import typer
+import typer.core
 
 from fedserve.cli import access, audit, doctor, init, runs, serve, state, status
 from fedserve.errors import FedserveError
@@ -35,6 +36,7 @@ def _overview(
 
 
 def build_app() -> typer.Typer:
+    typer.core.HAS_RICH = False  # else typer 0.20 escapes plain help for rich: \[default: 1]
     app = typer.Typer(
         callback=_overview,
         no_args_is_help=True,
@@ -44,9 +46,10 @@ def build_app() -> typer.Typer:
     )
     for command in (
         *(init.init, serve.serve, status.status, audit.audit, state.export, state.rollback),
-        *(access.certify, access.enrol, access.amend, access.revoke, access.sites, doctor.doctor),
+        *(access.certify, access.enrol, access.amend, access.revoke, access.sites),
     ):
         app.command()(command)
+    app.command(epilog="Example: fedserve doctor --json")(doctor.doctor)
     app.add_typer(runs.app, name="run")
     for plugin in entry_points(group="fedserve.commands"):
         plugin.load()(app)

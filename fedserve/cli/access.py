@@ -25,7 +25,7 @@ Runs = Annotated[
 AllRuns = Annotated[bool, typer.Option("--all-runs", help="Every run, now and in future.")]
 Examples = Annotated[
     int | None,
-    typer.Option(min=1, max=2**63 - 1, help="How many examples it holds; caps what it can claim."),
+    typer.Option(min=1, max=10**12, help="How many examples it holds; caps what it can claim."),
 ]
 
 

@@ -24,6 +24,7 @@ from fedserve.cli.place import (
     connect,
     locate,
 )
+from fedserve.errors import ConfigError
 from fedserve.history import ClientRecord, RoundRecord
 from fedserve.names import one_line
 
@@ -79,6 +80,8 @@ def audit(
         if out is None:
             write(sys.stdout, name, records)
             return
+        if out.is_dir() or not out.parent.is_dir():
+            raise ConfigError(f"cannot write {out}: give a file name in a folder that exists")
         draft = out.with_name(f".{out.name}.part")  # a cut export must not pass for a whole one
         stack.callback(draft.unlink, missing_ok=True)
         with draft.open("w", encoding="utf-8", newline="") as file:
@@ -101,8 +104,8 @@ def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     writer.writerow(["run", *_ROUND_COLUMNS, *client_columns])
     for record in records:
         shared = [run, *(_cell(name, getattr(record, name)) for name in _ROUND_COLUMNS.values())]
-        for client in [*record.clients] or [None]:
-            own = (_cell(name, getattr(client, name, None)) for name in client_columns)
+        for client in list(map(vars, record.clients)) or [{}]:
+            own = (_cell(name, client.get(name)) for name in client_columns)
             writer.writerow([*shared, *own])
 
 

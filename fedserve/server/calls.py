@@ -62,6 +62,9 @@ class Calls:
             async with asyncio.timeout(None) as cut:
                 with self._gate.watching(member, cut):
                     return await call(request, context)
+        except CallRefused:
+            if cut.when() is None:  # else it only noticed that its assignment was taken away
+                raise
         except TimeoutError:
             if not cut.expired():
                 seconds = self._hub.config.limits.stall_seconds

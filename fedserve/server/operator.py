@@ -56,7 +56,7 @@ class Operator:
     def _note(self, context: Any, action: str, run: str | None = None) -> None:
         member = self._gate.identify(context)
         assert member
-        log.info("operator %s asks to %s", member.name, action, extra={"run": run})
+        log.info("%s asks to %s", member.name, action, extra={"run": run})
 
     async def _status(self, message: bytes, _: Any) -> pb.StatusResponse:
         name = parse(pb.StatusRequest, message).run
@@ -76,7 +76,7 @@ class Operator:
         if request.state not in _STATES:
             raise ConfigError("the state must be RUNNING, PAUSED or STOPPED")
         run = self._hub.find(request.run)
-        self._note(context, f"have the run {_STATES[request.state]}", run.name)
+        self._note(context, f"set the run to {_STATES[request.state]}", run.name)
         await run.set_state(_STATES[request.state])
         return self._report([run])
 

@@ -108,12 +108,16 @@ def test_every_commands_help_has_an_example():
         assert "Example" in f"{command.help} {command.epilog}", command.name
 
 
+def test_help_shows_defaults_without_markup():
+    assert " [default: fedserve.toml]" in " ".join(cli("serve", "--help").split())
+
+
 def test_help_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "fedserve", "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     loaded = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in loaded
-    assert not loaded & {"numpy", "torch", "grpc", "pydantic", "cryptography"}
+    assert not loaded & {"numpy", "torch", "grpc", "pydantic", "cryptography", "rich"}
 
 
 def test_the_shell_completes_commands():
