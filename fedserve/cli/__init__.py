@@ -46,10 +46,9 @@ def build_app() -> typer.Typer:
     )
     for command in (
         *(init.init, serve.serve, status.status, audit.audit, state.export, state.rollback),
-        *(access.certify, access.enrol, access.amend, access.revoke, access.sites),
+        *(access.certify, access.enrol, access.amend, access.revoke, access.sites, doctor.doctor),
     ):
         app.command()(command)
-    app.command(epilog="Example: fedserve doctor --json")(doctor.doctor)
     app.add_typer(runs.app, name="run")
     for plugin in entry_points(group="fedserve.commands"):
         plugin.load()(app)
