@@ -25,7 +25,8 @@ void run_step(const SortStep& shared_step, Ints* slots) {
     Ints* second = slots + step.second + repeat * step.second_shift;
     first = opaque(first), second = opaque(second);
     auto slot = [&](size_t i) -> Ints& {
-      return (i < kHalf ? first : second)[i % kHalf * step.stride];
+      Ints* half = i < kHalf ? first : second;
+      return half[i % kHalf * step.stride];
     };
     Ints keys[Count];
     UNROLL for (size_t i = 0; i < Count; ++i)
