@@ -69,8 +69,8 @@ Floats mean_around_median(const Ints* sorted, size_t n, size_t keep) {
   for (size_t i = 0; i < n; ++i) {
     const double last = i, first = last - keep;
     const Wide more = sum + at(i);
-    sum.low = (start.low > first) & (start.low <= last) ? more.low : sum.low;
-    sum.high = (start.high > first) & (start.high <= last) ? more.high : sum.high;
+    sum.low = ((start.low > first) & (start.low <= last)) ? more.low : sum.low;
+    sum.high = ((start.high > first) & (start.high <= last)) ? more.high : sum.high;
   }
   return narrow(sum * (1.0 / keep));
 }

@@ -160,7 +160,7 @@ struct FiniteCheck {
 // How many columns ahead to fetch when n rows are read side by side: enough lines in flight to
 // cover memory's latency, and few enough to stay in the first-level cache.
 constexpr size_t columns_ahead(size_t n) {
-  return n < 128 ? smaller(256 / n, 32) * kLine : 2 * kLine;
+  return n < 128 ? smaller(256 / n, 16) * kLine : 2 * kLine;
 }
 
 // The address may lie past the row's end, so it is never formed as a pointer into the row.
