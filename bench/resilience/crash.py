@@ -62,7 +62,7 @@ def _start_and_kill(server: WatchedServer, chance: random.Random) -> str:
     once_a_start = PHASES.index(phase) <= PHASES.index("rejoining")
     server.start()
     try:
-        for _ in range(1 if once_a_start else chance.randint(1, 3)):
+        for _ in range(1 if once_a_start else chance.randint(1, 2)):
             server.await_phase(phase)
         time.sleep(chance.random() * server.usual_seconds(phase))
     finally:

@@ -11,8 +11,11 @@ from typing import Any
 import grpc
 import numpy as np
 import xxhash
+from google.protobuf.message import DecodeError
 
 from bench.resilience.rig import PATIENCE_SECONDS
+from fedserve.errors import ConfigError
+from fedserve.names import check_name
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.options import MAX_METADATA_BYTES, MAX_REQUEST_BYTES, SERVICE
 
@@ -20,12 +23,21 @@ _METHODS = ["Describe", "Poll", "Download", "Upload", "Decline", "Leave"]
 _TEXTS = ["", " ", "../../lock", "a\nERROR\x1b[2J", "\0", "%s%n{0}", "'; --", "ß" * 300, "x" * 9000]
 _NUMBERS = [0, 1, 2**31, 2**32 + 1, 2**63 - 1]
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-_POLL_SECONDS = 0.05  # a poll that parses may rightly be held
+_POLL_SECONDS = 0.05
 
 
 def upload_messages(header: pb.UploadHeader, chunks: Sequence[bytes]) -> list[bytes]:
     parts = [pb.UploadRequest(header=header), *(pb.UploadRequest(chunk=c) for c in chunks)]
     return [part.SerializeToString() for part in parts]
+
+
+def _is_sound_poll(message: bytes) -> bool:
+    try:
+        caller = pb.PollRequest.FromString(message).caller
+        check_name("client id", caller.client_id)
+    except (DecodeError, ConfigError):
+        return False
+    return caller.run in ("", "default")
 
 
 class Mischief:
@@ -68,14 +80,15 @@ class Mischief:
 
     def _call(self, method: str, *messages: bytes, **options: Any) -> str:
         path = f"/{SERVICE}/{method}"  # the model is so small that no reply has two messages
-        options["timeout"] = _POLL_SECONDS if method == "Poll" else PATIENCE_SECONDS
+        may_be_held = method == "Poll" and _is_sound_poll(messages[0])
+        options["timeout"] = _POLL_SECONDS if may_be_held else PATIENCE_SECONDS
         try:
             if len(messages) == 1:
                 reply = self._channel.unary_unary(path)(messages[0], **options)
             else:
                 reply = self._channel.stream_unary(path)(iter(messages), **options)
         except grpc.RpcError as error:
-            if method == "Poll" and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            if may_be_held and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return "poll held"
             return str(error.code().name)
         if method != "Upload":

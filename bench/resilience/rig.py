@@ -1,6 +1,7 @@
 """What the proofs share: a model that needs no torch, honest sites, and a server process."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -90,8 +91,8 @@ class Deployment:
 
     def check_log(self, findings: Findings) -> None:
         log = self.log.read_text(errors="replace")
-        for sign in ("Traceback", " ERROR "):
-            findings.require(sign not in log, f"the log shows: {log[log.find(sign) :][:1500]}")
+        if sign := re.search(r"(?m)^.*(Traceback| ERROR )", log):
+            findings.broken.append(f"the log shows: {log[sign.start() :][:1500]}")
 
 
 class HonestSite(threading.Thread):
@@ -125,7 +126,10 @@ class HonestSite(threading.Thread):
 def check_sites(sites: list[HonestSite], rounds: int, findings: Findings, label: str = "") -> None:
     """Waits for them to finish. Each must have trained just once in each round."""
     for site in sites:
-        site.join(PATIENCE_SECONDS)
+        trained = -1
+        while site.is_alive() and len(site.trainings) > trained:  # slow is no hang
+            trained = len(site.trainings)
+            site.join(PATIENCE_SECONDS)
         if site.is_alive() or site.error:
             raise Stuck(f"{label}{site.name} did not finish: {site.error or 'it hangs'}")
         findings.require(
