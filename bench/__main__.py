@@ -28,6 +28,7 @@ Sizes = Annotated[
 ]
 Columns = Annotated[int, typer.Option("-d", min=1, help="Parameters in each update.")]
 Threads = Annotated[int, typer.Option(min=1, help="For fedserve and for every peer.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 Cases = Annotated[list[str] | None, typer.Option("--case", help="Only this case; repeatable.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer repeats.")]
 Out = Annotated[Path, typer.Option(help="Folder for the JSON and the plot.")]
@@ -45,15 +46,18 @@ def publish(report: Report, out: Path) -> None:
     console.print(f"Wrote {out / report.suite}.json and .png")
 
 
-def _run(suite: Suite, sizes: list[int], d: int, quick: bool, cases: list[str] | None) -> Report:
+def _progress(text: str) -> None:
     # No spinner: its thread would share the cores with what is being timed.
-    progress = Console(stderr=True, highlight=False, quiet=not sys.stderr.isatty())
+    Console(stderr=True, highlight=False, quiet=not sys.stderr.isatty()).print(text, style="dim")
+
+
+def _run(suite: Suite, sizes: list[int], d: int, quick: bool, cases: list[str] | None) -> Report:
     return suite.run(
         sorted(set(sizes)),
         d,
         QUICK if quick else Effort(),
         list(dict.fromkeys(cases or ())),
-        lambda setting: progress.print(f"{setting.case}, n = {setting.n:,}", style="dim"),
+        lambda setting: _progress(f"{setting.case}, n = {setting.n:,}"),
     )
 
 
@@ -62,7 +66,7 @@ def kernels(
     n: Sizes = None,
     d: Columns = MODEL_SIZE,
     threads: Threads = 1,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Device = "cpu",
     case: Cases = None,
     quick: Quick = False,
     out: Out = DEFAULT_OUT,
@@ -100,6 +104,59 @@ def rules(
     from bench.rules import RuleSuite
 
     publish(_run(RuleSuite(threads), n or [10, 32], d, quick, case), out)
+
+
+@app.command()
+def rounds(
+    n: Annotated[int, typer.Option("-n", min=3, help="Clients, each a process.")] = 10,
+    d: Annotated[
+        list[int] | None, typer.Option("-d", min=100, help="Parameters; repeat for several.")
+    ] = None,
+    device: Device = "cpu",
+    case: Cases = None,
+    flower: Annotated[bool, typer.Option(help="Time Flower too, if it is installed.")] = True,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds, smaller model.")] = False,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """Whole rounds of a real server beside bare gRPC and Flower; what TLS and metrics cost.
+
+    By default d is 1,250,858 and 11,000,000, which needs about 10 GB. Servers use every core, and
+    keep their state under --out: choose a folder on the disk that you want timed.
+    """
+    from bench.rounds.suite import SIZES, RoundSuite
+
+    suite = RoundSuite(device, out, 0.5 if quick else 5, flower)
+    sizes = sorted(set(d or (SIZES[:1] if quick else SIZES)))
+    publish(suite.run(n, sizes, case or (), _progress), out)
+
+
+@app.command()
+def scale(
+    case: Cases = None,
+    shrink: Annotated[int, typer.Option(min=1, max=100, help="Divides every size.")] = 1,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds, sizes ÷ 10.")] = False,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """1,000 uploads, 10,000 connections, a 2 GiB model, spilling and bfloat16; and a tenth of each.
+
+    The 2 GiB model needs about 14 GB of memory, and 13 GB of disk under --out.
+    """
+    from bench.scale.suite import ScaleSuite
+
+    suite = ScaleSuite(out, 0.3 if quick else 3, max(shrink, 10) if quick else shrink)
+    publish(suite.run(case or (), _progress), out)
+
+
+@app.command("all")
+def all_suites(
+    quick: Annotated[bool, typer.Option("--quick", help="About two minutes.")] = False,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """kernels, rules, rounds and scale on the CPU, each at its default sizes."""
+    kernels([10, 32] if quick else None, quick=quick, out=out)
+    rules([10] if quick else None, quick=quick, out=out)
+    rounds(quick=quick, out=out)
+    scale(quick=quick, out=out)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Any
 from fedserve.kernels.base import Backend
 
 
-def _proc_field(file: str, key: str) -> str | None:
+def proc_field(file: str, key: str) -> str | None:
     path = Path("/proc") / file
     lines = path.read_text().splitlines() if path.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), None)
@@ -25,7 +25,7 @@ def installed_version(package: str) -> str | None:
 def describe_machine(backend: Backend, packages: Iterable[str]) -> dict[str, str]:
     versions = {name: installed_version(name) for name in ("fedserve", "numpy", *packages)}
     return {
-        "processor": _proc_field("cpuinfo", "model name") or platform.machine(),
+        "processor": proc_field("cpuinfo", "model name") or platform.machine(),
         "back end": backend.describe(),
         "system": platform.system(),
         "python": platform.python_version(),
@@ -34,7 +34,7 @@ def describe_machine(backend: Backend, packages: Iterable[str]) -> dict[str, str
 
 
 def _peak_resident_bytes() -> int:
-    return 1024 * int((_proc_field("self/status", "VmHWM") or "0").split()[0])
+    return 1024 * int((proc_field("self/status", "VmHWM") or "0").split()[0])
 
 
 def with_peak_memory(run: Callable[[], Any]) -> tuple[Any, int | None]:

@@ -1,10 +1,12 @@
-"""Results as a picture: for each case, every form's time at each n."""
+"""Results as pictures."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from bench.results import Measurement, Report
+from bench.results import Measurement, Report, by_setting
 
 _STYLES = {
     "fedserve": {"color": "#d1495b", "linewidth": 2.5, "marker": "o"},
@@ -13,17 +15,29 @@ _STYLES = {
     "peer": {"linewidth": 1, "marker": "."},
 }
 _PEER_COLOURS = ["#00798c", "#edae49", "#66a182", "#8d6a9f", "#2e4057", "#9a8c7a"]
+_BAR_COLOURS = {"fedserve": "#d1495b", "variant": "#e8a4ad", "floor": "#555555", "peer": "#00798c"}
+_COSTS: dict[str, Callable[[Measurement], float]] = {
+    "wall time, ms a round": lambda each: 1e3 * each.median,
+    "server CPU, ms a round": lambda each: 1e3 * each.cpu,
+    "peak memory above idle, MB": lambda each: (each.extra_bytes or 0) / 1e6,
+}
 _ACROSS = 3
 
 
 def plot_report(report: Report, path: Path) -> None:
+    figure = {"rounds": _rounds, "scale": _growth}.get(report.suite, _calls)(report)
+    figure.suptitle(f"{report.machine['processor']}, {report.machine['back end']}", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def _calls(report: Report) -> Figure:
+    """For each case, every form's time at each n."""
     cases: dict[str, dict[str, list[Measurement]]] = {}
     for each in report.measurements:
         cases.setdefault(each.setting.case, {}).setdefault(each.form, []).append(each)
     across = 2 if len(cases) == 4 else min(len(cases), _ACROSS)
     down = -(-len(cases) // across)
     figure = Figure(figsize=(4.4 * across, 3.6 * down + 0.3), layout="constrained")
-    figure.suptitle(f"{report.machine['processor']}, {report.machine['back end']}", fontsize=10)
     for position, (case, forms) in enumerate(cases.items(), start=1):
         axes = figure.add_subplot(down, across, position, xscale="log", yscale="log")
         axes.set_prop_cycle(color=_PEER_COLOURS)
@@ -37,4 +51,55 @@ def plot_report(report: Report, path: Path) -> None:
         axes.set(title=case, xlabel="updates", ylabel="milliseconds")
         axes.grid(alpha=0.2)
         axes.legend(fontsize=7, framealpha=0.6)
-    figure.savefig(path, dpi=110)
+    return figure
+
+
+def _rounds(report: Report) -> Figure:
+    """For each model size, a bar for every server; and where fedserve's time goes."""
+    sizes = sorted({each.setting.d for each in report.measurements})
+    figure = Figure(figsize=(14, 3.8 * len(sizes) + 0.3), layout="constrained")
+    for d, row in zip(sizes, figure.subplots(len(sizes), 4, squeeze=False), strict=True):
+        groups = by_setting([each for each in report.measurements if each.setting.d == d])
+        bars = [each for group in groups.values() for each in group]
+        names = [f"{each.setting.case}: {each.form}" for each in bars]
+        for axes, (title, value) in zip(row, _COSTS.items(), strict=False):
+            colours = [_BAR_COLOURS[each.role] for each in bars]
+            drawn = axes.barh(names, list(map(value, bars)), color=colours)
+            axes.bar_label(drawn, fmt="{:,.0f}", fontsize=8, padding=2)
+            axes.set_xlabel(title)
+            axes.tick_params(labelleft=axes is row[0], labelsize=8)
+            axes.margins(x=0.17, y=0.02)
+        row[0].set_title(f"{bars[0].setting.n} clients, {d:,} parameters", loc="left", fontsize=10)
+        ours = [each for each in bars if each.role == "fedserve"]
+        start = np.zeros(len(ours))
+        for phase, colour in zip(ours[0].phases, _PEER_COLOURS, strict=False):
+            widths = [1e3 * each.phases[phase] for each in ours]
+            cases = [each.setting.case for each in ours]
+            row[3].barh(cases, widths, 0.5, left=start, label=phase, color=colour)
+            start += widths
+        row[3].set_xlabel("fedserve's own phases, ms")
+        row[3].tick_params(labelsize=8)
+        row[3].legend(fontsize=7, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+        for axes in row:
+            axes.invert_yaxis()
+    return figure
+
+
+def _growth(report: Report) -> Figure:
+    """For each case, how many times each cost grows from its small size to its large one."""
+    pairs: dict[str, list[Measurement]] = {}
+    for group in by_setting([each for each in report.measurements if each.cpu_seconds]).values():
+        pairs.setdefault(group[0].setting.case, []).append(group[-1])
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes, places = figure.add_subplot(), np.arange(len(pairs))
+    for shift, (title, value) in enumerate(_COSTS.items(), start=-1):
+        growth = [value(large) / max(value(small), 1e-9) for small, large in pairs.values()]
+        label, colour = title.partition(",")[0], _PEER_COLOURS[shift + 1]
+        drawn = axes.bar(places + 0.27 * shift, growth, 0.27, label=label, color=colour)
+        axes.bar_label(drawn, fmt="{:.1f}", fontsize=8)
+    axes.axhline(10, color="black", linestyle=":", linewidth=1, label="the work")
+    axes.set_xticks(places, list(pairs))
+    axes.set_ylabel("growth at ten times the size")
+    axes.margins(y=0.2)
+    axes.legend(fontsize=8, ncols=4, loc="upper center")
+    return figure

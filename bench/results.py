@@ -37,19 +37,27 @@ class Measurement:
     scaled: bool = False
     """A slow peer, timed on some of the columns and scaled up. No target rests on one."""
     extra_bytes: int | None = None
-    """The rise in peak resident memory, less the result's own size."""
+    """The rise in peak resident memory, less the result's own size; for a server, above idle."""
+    cpu_seconds: list[float] = field(default_factory=list)
+    """For whole rounds, the server's CPU time in each."""
+    phases: dict[str, float] = field(default_factory=dict)
+    """For whole rounds, the median seconds of each phase, from the server's own records."""
 
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
 
     @property
-    def spread(self) -> float:
-        """Half the interquartile range, as a fraction of the median."""
-        if len(self.seconds) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
-        return (high - low) / 2 / self.median
+    def cpu(self) -> float:
+        return statistics.median(self.cpu_seconds)
+
+
+def spread(seconds: Sequence[float]) -> float:
+    """Half the interquartile range, as a fraction of the median."""
+    if len(seconds) < 2:
+        return 0.0
+    low, middle, high = statistics.quantiles(seconds, method="inclusive")
+    return (high - low) / 2 / middle
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,11 @@ class Report:
     targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def of_rounds(self) -> bool:
+        """Whether it times a server's rounds, and not calls of a function."""
+        return any(each.cpu_seconds for each in self.measurements)
+
     def save(self, path: Path) -> None:
         text = json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
         path.write_text(text + "\n", encoding="utf-8")
@@ -100,7 +113,7 @@ class Report:
                 Measurement(**{**each, "setting": Setting(**each["setting"])})
                 for each in stored["measurements"]
             ]
-            if not all(min(each.seconds) > 0 for each in measurements):
+            if not all(min(each.seconds + each.cpu_seconds) > 0 for each in measurements):
                 raise ValueError("a time is not above zero")
             targets = [Target(**each) for each in stored["targets"]]
             return cls(stored["suite"], stored["machine"], measurements, targets, stored["notes"])
