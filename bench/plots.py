@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from bench.results import Measurement, Report, by_setting
 
-_STYLES = {
+_STYLES: dict[str, dict[str, Any]] = {
     "fedserve": {"color": "#d1495b", "linewidth": 2.5, "marker": "o"},
     "variant": {"color": "#d1495b", "linestyle": "none", "marker": "v"},
     "floor": {"color": "black", "linestyle": ":", "marker": "_"},

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from fedserve.server.refusals import busy
+from fedserve.server.turnstile import Turnstile
 
 MAX_POLLS_PER_CLIENT = 4
 
@@ -11,6 +12,7 @@ MAX_POLLS_PER_CLIENT = 4
 class WaitingPolls:
     def __init__(self) -> None:
         self._waiting: dict[str, list[asyncio.Event]] = {}
+        self._turnstile = Turnstile()
 
     def __contains__(self, client: str) -> bool:
         return client in self._waiting
@@ -23,6 +25,7 @@ class WaitingPolls:
         timer = asyncio.get_running_loop().call_later(seconds, event.set)
         try:
             await event.wait()
+            await self._turnstile.enter()  # a round may wake a thousand polls at once
         finally:
             timer.cancel()
             events.remove(event)
