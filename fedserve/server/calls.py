@@ -20,6 +20,14 @@ Handler = Callable[[Any, Any], Awaitable[Any]]
 _Code = grpc.StatusCode
 
 
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
+# gRPC logs a traceback if a peer hangs up just before its reply, where no handler can catch it.
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+
+
 class Calls:
     """Requests arrive as bytes: chunks skip the parser, and garbage gets a proper answer."""
 
