@@ -115,6 +115,9 @@ class Rule(ABC):
     matrix_copies = 1
     """How many n×d matrices it holds at once, the updates included."""
 
+    uses_distances = False
+    """Whether it reads `squared_distances`, which can then share a pass with other rules."""
+
     reads_every_row = False
     """Whether its primitives see every value, so that no other check for NaN is needed."""
 

@@ -20,6 +20,7 @@ def repeated_krum(squared_distances: Floats, f: int, count: int) -> list[int]:
 class Bulyan(Rule):
     name = "bulyan"
     reads_every_row = True
+    uses_distances = True
 
     def __init__(self, *, f: int, strict: bool = True) -> None:
         self.f = f

@@ -47,6 +47,7 @@ class Ensemble(Rule):
         updates.prefetch(
             [trim for trims, _ in plans for trim in trims],
             next((weights for _, weights in plans if weights is not None), None),
+            distances=any(member.uses_distances for member in self.members.values()),
         )
         outcomes = {}
         for label, member in self.members.items():

@@ -19,6 +19,7 @@ class MultiKrum(Rule):
 
     name = "multi-krum"
     reads_every_row = True
+    uses_distances = True
 
     def __init__(self, *, f: int, strict: bool = True, m: int | None = None) -> None:
         self.f = f
