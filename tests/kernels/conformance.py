@@ -145,6 +145,12 @@ class Conformance:
             assert backend.to_host(matrix.weighted_sum([1, 1, 1])).tolist() == [1] * 20
             np.testing.assert_allclose(backend.to_host(matrix.trimmed_mean(0)), 1 / 3, rtol=1e-6)
 
+    def test_equal_rows_come_back_exactly(self, backend):
+        row = make_rows("normal", 1, 50)[0]
+        for n in (3, 10, 23, 40):
+            matrix = on(backend, [row] * n)
+            np.testing.assert_array_equal(backend.to_host(matrix.trimmed_mean(n // 5)), row)
+
     def test_order_statistics_ignore_the_order_of_rows(self, backend):
         rows = make_rows("mixed scales", 41, 50)
         forward, backward = on(backend, rows), on(backend, rows[::-1].copy())

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-# What rounding a result to float32 may cost, with some slack.
-FLOAT32_ERROR = 3e-7
+# What a handful of float32 roundings may cost, relative to the values and among subnormals.
+FLOAT32_ERROR = 1e-6
 PRODUCT_ERROR = 1e-4
-SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
+SUBNORMAL_ERROR = 16 * float(np.finfo(np.float32).smallest_subnormal)
 
 
 def assert_within(actual, expected, allowed):
@@ -18,7 +18,7 @@ def assert_within(actual, expected, allowed):
 def check_mean(actual, values):
     """`actual` is the column means of `values`."""
     assert actual.dtype == np.float32
-    allowed = FLOAT32_ERROR * np.abs(values).mean(axis=0) + SMALLEST
+    allowed = FLOAT32_ERROR * np.abs(values).mean(axis=0) + SUBNORMAL_ERROR
     assert_within(actual, values.mean(axis=0), allowed)
 
 

@@ -39,6 +39,25 @@ INLINE void load_sorted(const float* const* rows, size_t column, size_t ahead, I
   extremes.add(keys[0], keys[Count - 1]);
 }
 
+// A sum that starts at the median of N values and takes in the midpoints of opposite ranks.
+template <size_t N, bool Short = (N <= 16)>
+struct MiddleSum {
+  Wide halves;
+  INLINE explicit MiddleSum(Floats median) : halves(widen(median) * (N % 2 ? 0.5 : 1.0)) {}
+  INLINE void add(Floats midpoint) { halves = halves + widen(midpoint); }
+  INLINE Floats mean(size_t count) const { return narrow(halves * (2.0 / count)); }
+};
+
+// Up to seven terms do without float64, which here would cost more than the memory. They are
+// offsets from the median, so equal values stay exact, and eighths, so the sum cannot overflow.
+template <size_t N>
+struct MiddleSum<N, true> {
+  Floats median, eighths{};
+  INLINE explicit MiddleSum(Floats median) : median(median) {}
+  INLINE void add(Floats midpoint) { eighths += (midpoint - median) * 0.125f; }
+  INLINE Floats mean(size_t count) const { return median + eighths / (count / 16.0f); }
+};
+
 // Summing from the middle outwards passes through every trimmed mean. out[trim] takes that one,
 // unless it is null; `least` is the smallest trim that is wanted.
 template <size_t N>
@@ -53,12 +72,12 @@ bool trim_few(Window window, float* const* out, size_t least, const double* weig
     const Floats median = N % 2 ? value(keys[kMedian]) : midpoint(keys[kMedian], keys[N / 2]);
     if (out[kMedian]) emit(out[kMedian] + column, median);
     if (least < kMedian) {
-      Wide sum = widen(median) * (N % 2 ? 0.5 : 1.0);
+      MiddleSum<N> sum(median);
       UNROLL for (size_t step = 1; step != kMedian + 1; ++step) {
         const size_t trim = kMedian - step;
-        sum = sum + widen(midpoint(keys[trim], keys[N - 1 - trim]));
+        sum.add(midpoint(keys[trim], keys[N - 1 - trim]));
         if (__builtin_expect(!out[trim], true)) continue;
-        emit(out[trim] + column, sum * (2.0 / (N - 2 * trim)));
+        emit(out[trim] + column, sum.mean(N - 2 * trim));
         if (trim == least) break;
       }
     }

@@ -93,7 +93,7 @@ struct Case {
       std::sort(sorted.begin(), sorted.end());
       auto require_mean = [&](const Scratch& out, RankRange range, const char* what) {
         const size_t count = range.stop - range.start;
-        require_sum(out.data()[column], count, 3e-7, what,
+        require_sum(out.data()[column], count, 1e-6, what,
                     [&](size_t i) { return sorted[range.start + i] / count; });
       };
       require_mean(median, ranges[0], "the median");
