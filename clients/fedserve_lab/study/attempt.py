@@ -1,5 +1,6 @@
 """Runs one simulation in a process of its own, so that not even a crash reaches other runs."""
 
+import logging
 import math
 import tempfile
 import time
@@ -35,6 +36,7 @@ class _Host:
     def run(self, settings: Settings, workers: int, scratch: str) -> SimulationResult | str:
         from fedserve_lab.simulation import simulate
 
+        logging.getLogger("fedserve").setLevel(logging.ERROR)  # refusals are in the result
         tempfile.tempdir = scratch  # the parent removes it, however this process ends
         try:
             result = simulate(settings, workers=workers)
