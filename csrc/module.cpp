@@ -124,8 +124,7 @@ class BoundMatrix {
   std::vector<Vector> new_vectors(size_t count) const {
     const size_t stride = round_up(matrix_.d, kLine);
     Vector room(count * stride + kLine);
-    const auto address = reinterpret_cast<std::uintptr_t>(room.data());
-    const float* first = room.data() + -address % (kLine * sizeof(float)) / sizeof(float);
+    const float* first = next_line(room.mutable_data());
     std::vector<Vector> vectors;
     for (size_t i = 0; i < count; ++i) vectors.emplace_back(matrix_.d, first + i * stride, room);
     return vectors;

@@ -12,6 +12,11 @@ namespace fedserve {
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t unit) { return ceil_div(a, unit) * unit; }
 
+// The first address at or after `from` that starts a cache line.
+inline float* next_line(float* from) {
+  return from + -reinterpret_cast<std::uintptr_t>(from) / sizeof(float) % kLine;
+}
+
 // A row that has spilled to disk is read from its file, so that it never becomes resident.
 struct Row {
   const float* data;
@@ -19,17 +24,15 @@ struct Row {
   std::int64_t file_offset = 0;
 };
 
-// Uninitialised floats that start on a cache line.
+// Uninitialised floats that start on a cache line and have room to end on one. Aligned here
+// because glibc's aligned allocations fragment the heap when they are made over and over.
 class Scratch {
  public:
-  explicit Scratch(size_t floats) : lines_(new Line[ceil_div(floats, kLine) + 1]) {}
-  float* data() const { return reinterpret_cast<float*>(lines_.get()); }
+  explicit Scratch(size_t floats) : room_(new float[round_up(floats, kLine) + kLine]) {}
+  float* data() const { return next_line(room_.get()); }
 
  private:
-  struct alignas(kLine * sizeof(float)) Line {
-    float values[kLine];
-  };
-  std::unique_ptr<Line[]> lines_;
+  std::unique_ptr<float[]> room_;
 };
 
 // One thread's view of some rows as windows. Rows in memory are used in place. Spilled rows are

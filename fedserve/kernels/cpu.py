@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ except ImportError as error:
     ) from error
 
 
+@cache
 def available_targets() -> list[str]:
     """The SIMD targets that this CPU can run, fastest first."""
     return _native.targets()
@@ -99,13 +101,13 @@ class CpuBackend(Backend):
             raise unknown_choice("SIMD target for this CPU", target, targets)
         self.threads = threads or available_cores()
         self.target = target or targets[0]
-        self._spill_files: WeakSet[SpillFile] = WeakSet()
+        self._spill_files: list[ref[SpillFile]] = []
 
     def describe(self) -> str:
         return f"cpu: {self.target} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
 
     def bind(self, rows: Sequence[Vector]) -> _native.Matrix:
-        files = [spill.location for spill in self._spill_files] if self._spill_files else []
+        files = [spill.location for link in self._spill_files if (spill := link()) is not None]
         return _native.Matrix(rows, self.target, self.threads, files)
 
     def matrix(self, rows: Sequence[Vector] | Any) -> CpuMatrix:
@@ -116,7 +118,7 @@ class CpuBackend(Backend):
     ) -> CpuRowStore:
         store = CpuRowStore(rows, columns, memory_budget, spill_dir)
         if store.spill is not None:
-            self._spill_files.add(store.spill)
+            self._spill_files.append(ref(store.spill))
         return store
 
     def first_non_finite(self, vector: Vector) -> int | None:

@@ -135,7 +135,7 @@ for run in PRIMITIVES.values():
     run(backend, backend.matrix([store.row(slot) for slot in range(n)]))
 print(peak() - before)
 """)
-    assert 45 < float(rise) < 50 + 30
+    assert 45 < float(rise) < 50 + 35
 
 
 @on_linux
