@@ -37,7 +37,7 @@ def run_demo(out: Path, rounds: int, seed: int, workers: int | None, as_json: bo
         figures = {rule: terminal.figures(result, out / rule) for rule, result in results.items()}
         print(json.dumps(figures | {"plot": str(plot)}))
         return
-    table = Table("Rule", "Final accuracy", "Rounds", "Time")
+    table = Table("Rule", "Accuracy", "Rounds", "Time")
     for rule, result in results.items():
         accuracy, seconds = f"{result.final_accuracy:.1%}", f"{result.seconds['total']:.0f} s"
         table.add_row(RULES[rule], accuracy, terminal.choices(result), seconds)
