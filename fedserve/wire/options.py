@@ -28,6 +28,8 @@ SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_metadata_size", MAX_METADATA_BYTES),
     ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
+    # Else every connection that has uploaded once keeps a large read buffer while it waits.
+    ("grpc.experimental.tcp_max_read_buffer_size", 64 << 10),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # By default gRPC cancels calls at random once 1,000 wait for the event loop.
