@@ -125,7 +125,7 @@ def rounds(
     """
     from bench.rounds.suite import SIZES, RoundSuite
 
-    suite = RoundSuite(device, out, 0.5 if quick else 5, flower)
+    suite = RoundSuite(device, out, 0.5 if quick else 3, flower)
     sizes = sorted(set(d or (SIZES[:1] if quick else SIZES)))
     publish(suite.run(n, sizes, case or (), _progress), out)
 

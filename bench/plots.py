@@ -38,7 +38,7 @@ def _calls(report: Report) -> Figure:
         cases.setdefault(each.setting.case, {}).setdefault(each.form, []).append(each)
     across = 2 if len(cases) == 4 else min(len(cases), _ACROSS)
     down = -(-len(cases) // across)
-    figure = Figure(figsize=(4.4 * across, 3.6 * down + 0.3), layout="constrained")
+    figure = Figure(figsize=(4.4 * across, 4.0 * down + 0.3), layout="constrained")
     for position, (case, forms) in enumerate(cases.items(), start=1):
         axes = figure.add_subplot(down, across, position, xscale="log", yscale="log")
         axes.set_prop_cycle(color=_PEER_COLOURS)
@@ -51,7 +51,7 @@ def _calls(report: Report) -> Figure:
         axes.set_xticks([], minor=True)
         axes.set(title=case, xlabel="updates", ylabel="milliseconds")
         axes.grid(alpha=0.2)
-        axes.legend(fontsize=7, framealpha=0.6)
+        axes.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     return figure
 
 
