@@ -19,10 +19,9 @@ from typing import NamedTuple
 
 import typer
 
+from fedserve_lab.evaluation import BATCH
 from fedserve_lab.result import SimulationResult
 from fedserve_lab.settings import Settings
-
-_EVALUATION_BATCH = 64
 
 
 class Timing(NamedTuple):
@@ -75,7 +74,7 @@ def _bare_share(settings: Settings, clients: list[str], index: int, cores: int) 
     task.model.eval()
     with torch.no_grad():
         for _ in range(settings.rounds):
-            torch.cat([task.model(batch) for batch in test.split(_EVALUATION_BATCH)]).argmax(dim=1)
+            torch.cat([task.model(batch) for batch in test.split(BATCH)]).argmax(dim=1)
     return time.perf_counter() - started
 
 

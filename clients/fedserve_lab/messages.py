@@ -29,7 +29,7 @@ class Trained:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    score: float
-    backdoor_accuracy: float | None
+class Predictions:
+    outputs: list[list[NDArray[Any]]]
+    """By test set, then by batch."""
     seconds: float

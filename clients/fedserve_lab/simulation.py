@@ -15,9 +15,9 @@ import cloudpickle
 
 from fedserve.errors import ConfigError
 from fedserve.server.embedded import Server
-from fedserve.tasks.task import Task
 from fedserve_lab.conductor import Conductor
-from fedserve_lab.pool import Job, Pool
+from fedserve_lab.evaluation import Evaluation, share_of_tests
+from fedserve_lab.pool import Pool
 from fedserve_lab.result import RoundResult, SimulationResult, tail_length
 from fedserve_lab.scenario import CONTROLS, Scenario, check, load_simulation_task
 from fedserve_lab.settings import Settings
@@ -49,9 +49,7 @@ def simulate(
             conductor, rounds = Conductor(scenario, pool), []
             for result, evaluation in _rounds(scenario, server, conductor, pool):
                 if evaluation:
-                    found = evaluation.result()
-                    result.accuracy, result.backdoor_accuracy = found.score, found.backdoor_accuracy
-                    seconds["evaluation"] += found.seconds
+                    seconds["evaluation"] += evaluation.write_to(result)
                 rounds.append(result)
                 if progress:
                     progress(result, scenario.rounds)
@@ -74,7 +72,7 @@ def _prepare(out: Path) -> None:
 def _worker_count(asked: int | None, settings: Settings) -> int:
     if asked is None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return min(cores, (settings.clients_per_round or 10) + 1)  # one more, to evaluate
+        return min(cores, settings.clients_per_round or 10)
     if not 1 <= asked <= MAX_WORKERS:
         raise ConfigError(f"workers must be from 1 to {MAX_WORKERS}, not {asked}")
     return asked
@@ -116,30 +114,32 @@ def _server(scenario: Scenario) -> Server:
 
 
 def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
-    task = scenario.task
-    without_data = Task(task.model, metric=task.metric, loss=task.loss, train=task.train)
     try:
-        parts = cloudpickle.dumps((without_data, scenario.data.test, scenario.backdoor_test))
+        recipe = cloudpickle.dumps((scenario.task.model, scenario.task.train))
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"the task cannot be sent to the client processes: {error}") from error
-    arguments = address, sys.path, parts
-    for job in [pool.submit("start", *arguments, worker=index) for index in range(pool.size)]:
+    jobs = []
+    for index in range(pool.size):
+        tests = share_of_tests(scenario, index, pool.size)
+        jobs.append(pool.submit("start", address, sys.path, recipe, tests, worker=index))
+    for job in jobs:
         job.result()
 
 
 def _rounds(
     scenario: Scenario, server: Server, conductor: Conductor, pool: Pool
-) -> Iterator[tuple[RoundResult, Job | None]]:
-    """Each round with its evaluation, which one worker runs while the others go on training."""
+) -> Iterator[tuple[RoundResult, Evaluation | None]]:
+    """Each round with its evaluation, for which the next round does not wait."""
     last, every = scenario.rounds, scenario.settings.evaluate_every
-    unreported: deque[tuple[RoundResult, Job | None]] = deque()
+    unreported: deque[tuple[RoundResult, Evaluation | None]] = deque()
     for _ in range(last):
         opened = server.open_round()
         attackers = conductor.play(opened.number, opened.selected)
         result = RoundResult(record=server.close_round(), attackers=attackers)
         wanted = opened.number > last - tail_length(last) or (every and opened.number % every == 0)
-        unreported.append((result, pool.submit("evaluate", server.weights()) if wanted else None))
-        while unreported and ((job := unreported[0][1]) is None or job.future.done()):
+        evaluation = Evaluation(scenario, pool, server.weights()) if wanted else None
+        unreported.append((result, evaluation))
+        while unreported and ((oldest := unreported[0][1]) is None or oldest.done()):
             yield unreported.popleft()
     yield from unreported
 

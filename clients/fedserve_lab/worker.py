@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,18 +14,12 @@ from numpy.typing import NDArray
 from fedserve.client.client import Client
 from fedserve.client.connection import Connection
 from fedserve.client.round import Round
-from fedserve.errors import ConfigError, UpdateRefused
-from fedserve.tasks.dataset import Examples
+from fedserve.errors import UpdateRefused
 from fedserve.tasks.seeding import seeded
-from fedserve.tasks.task import Task
 from fedserve.tensors.access import load_into
 from fedserve.wire.chunks import frame
-from fedserve_lab.messages import Evaluation, Trained, Work
+from fedserve_lab.messages import Predictions, Trained, Work
 from fedserve_lab.pool import serve
-
-Metric = Callable[[Any, Any], float]
-
-_EVALUATION_BATCH = 64  # larger batches fall out of the cache
 
 
 class Host:
@@ -35,11 +28,13 @@ class Host:
         torch.set_flush_denormal(True)
         self._held: dict[str, tuple[Round, NDArray[np.float32]]] = {}
 
-    def start(self, address: str, import_path: list[str], task_parts: bytes) -> None:
+    def start(
+        self, address: str, import_path: list[str], recipe: bytes, tests: list[list[NDArray[Any]]]
+    ) -> None:
         sys.path += [folder for folder in import_path if folder not in sys.path]
         self._connection = Connection(address)
-        task, self._test, self._backdoor_test = cloudpickle.loads(task_parts)
-        self._model, self._train, self._metric = task.model, task.train, _metric(task, self._test)
+        self._model, self._train = cloudpickle.loads(recipe)
+        self._tests = tests
 
     def work(self, work: Work) -> Trained:
         """Fetches the round's model and trains it; then submits, or holds the update."""
@@ -74,12 +69,11 @@ class Host:
             if error.code() != grpc.StatusCode.DATA_LOSS:
                 raise
 
-    def evaluate(self, weights: dict[str, NDArray[Any]]) -> Evaluation:
+    def predict(self, weights: dict[str, NDArray[Any]]) -> Predictions:
         started = time.perf_counter()
-        load_into(self._model, weights)
-        score = self._score(self._test, self._metric)
-        backdoor = self._backdoor_test and self._score(self._backdoor_test, _accuracy)
-        return Evaluation(score, backdoor, time.perf_counter() - started)
+        load_into(self._model.eval(), weights)
+        outputs = [list(map(self._outputs, batches)) for batches in self._tests]
+        return Predictions(outputs, time.perf_counter() - started)
 
     def _receive(self, client_id: str) -> Round:
         # A Client keeps its last update, so one for each identity would outgrow memory.
@@ -87,27 +81,11 @@ class Host:
         assert round_, "a simulation's run has no last round"
         return round_
 
-    def _score(self, examples: Examples, metric: Metric) -> float:
-        inputs, targets = map(torch.as_tensor, examples)
-        self._model.eval()
-        with torch.no_grad():
-            batches = map(self._model, inputs.split(_EVALUATION_BATCH))
-            outputs = torch.cat([getattr(batch, "logits", batch) for batch in batches])
-            return float(metric(outputs, targets))
-
-
-def _metric(task: Task, test: Examples) -> Metric:
-    """As on the server: the task's own, else accuracy for classes, else the negated loss."""
-    loss = task.loss
-    if task.metric or loss is None or (test.targets.dtype == np.int64 and test.targets.ndim == 1):
-        return task.metric or _accuracy
-    return lambda outputs, targets: -loss(outputs, targets)
-
-
-def _accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> float:
-    if outputs.ndim != 2 or outputs.shape[1] < 2 or targets.shape != outputs.shape[:1]:
-        raise ConfigError("accuracy needs one output per class; give the task a `metric`")
-    return (outputs.argmax(dim=1) == targets).double().mean().item()
+    @torch.no_grad()
+    def _outputs(self, batch: NDArray[Any]) -> NDArray[Any]:
+        outputs = self._model(torch.tensor(batch))
+        outputs = getattr(outputs, "logits", outputs)  # Hugging Face models wrap them
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32)).numpy()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -57,3 +58,17 @@ class Shortest(Rule):
     def aggregate(self, updates, context):
         shortest = updates.rows[int(updates.squared_norms.argmin())]
         return Outcome(shortest.copy(), "shortest", scores=[row.max() for row in updates.rows])
+
+
+def make_regression(seed):
+    inputs = np.random.default_rng(seed).normal(size=(600, 3))
+    data = Examples(inputs, inputs.sum(axis=1, keepdims=True))
+    return SimulationTask(
+        model=nn.Linear(3, 1),
+        loss=nn.functional.mse_loss,
+        train=partial(train_sgd, loss=nn.functional.mse_loss),
+        config={"learning_rate": 0.1, "local_epochs": 2, "batch_size": 10},
+        data=lambda: TaskData(data.take(np.arange(500)), data.take(np.arange(500, 600))),
+        clients=5,
+        rounds=3,
+    )

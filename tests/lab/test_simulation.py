@@ -122,3 +122,9 @@ def test_updates_that_overflow_are_refused_and_the_run_goes_on():
 def test_a_failing_client_process_ends_the_run_with_its_cause(trouble, message):
     with pytest.raises(WorkerFailed, match=message):
         run(rule="fedavg", task_params={"trouble": trouble})
+
+
+def test_a_task_without_classes_is_scored_by_its_negated_loss():
+    result = run(task=f"{PLUGINS}:make_regression", rule="median")
+    assert result.rounds[0].accuracy < result.final_accuracy <= 0
+    assert result.final_accuracy > -0.01
