@@ -66,14 +66,14 @@ class RunConfig(Settings):
     config: Table = {}
     seed: NonNegativeInt = 0
     rounds: PositiveInt | None = None
-    clients_per_round: int = Field(10, ge=1, le=10_000)
+    clients_per_round: int = Field(default=10, ge=1, le=10_000)
     min_clients: PositiveInt | None = None
     deadline_seconds: PositiveFloat = 600
     start_wait_seconds: NonNegativeFloat = 5
-    max_staleness: int = Field(0, ge=0, le=1000)
-    buffer_size: PositiveInt | None = Field(None, le=10_000)
+    max_staleness: int = Field(default=0, ge=0, le=1000)
+    buffer_size: PositiveInt | None = Field(default=None, le=10_000)
     transfer: Literal["float32", "bfloat16"] = "float32"
-    keep_checkpoints: int = Field(10, ge=2)
+    keep_checkpoints: int = Field(default=10, ge=2)
     report_score: bool = True
     device: Device | None = None
 

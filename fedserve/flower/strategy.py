@@ -14,6 +14,7 @@ from fedserve.config import RunConfig, ServerConfig
 from fedserve.errors import UpdateRefused
 from fedserve.flower.replies import read_update, usable_metrics
 from fedserve.history import ClientRecord, RoundRecord
+from fedserve.kernels.base import Vector
 from fedserve.rounds.assignments import Entry
 from fedserve.rounds.optimizers import Moments
 from fedserve.server.combiner import Abandoned, combine
@@ -96,8 +97,9 @@ class Robust(FedAvg):
 
     def _screen(
         self, plan: Plan, state: ModelState, replies: Iterable[Message], record: RoundRecord
-    ) -> tuple[list[Entry], list[Any], list[Message]]:
-        entries, rows, accepted, start = [], [], [], state.tensors()
+    ) -> tuple[list[Entry], list[Vector], list[Message]]:
+        rows: list[Vector] = []
+        entries, accepted, start = [], [], state.tensors()
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             client = ClientRecord(str(reply.metadata.src_node_id), "accepted")
             record.clients.append(client)

@@ -20,6 +20,7 @@ def optimizer_step(
     if config.name == "sgd" and rate == 1:
         return update, {}
     step, g = update.copy(), update[:parameter_count]
+    direction: NDArray[np.floating]
     with np.errstate(over="ignore", invalid="ignore"):
         if config.name == "sgd":
             direction, moments = g, {}

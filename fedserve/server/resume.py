@@ -15,7 +15,7 @@ from fedserve.tensors.state import ModelState
 
 
 def open_store(folder: Path, plan: Plan, model: Any, origin: str, disk: Disk) -> RunWriter:
-    facts = {"config": plan.config.model_dump(mode="json"), "origin": origin}
+    facts: dict[str, Any] = {"config": plan.config.model_dump(mode="json"), "origin": origin}
     if not (folder / DATABASE).exists():
         state = ModelState.of(model, plan.layout)
         if name := state.non_finite_tensor():
@@ -55,7 +55,7 @@ def _differences(store: RunWriter, plan: Plan) -> list[str]:
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= (
             _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
