@@ -10,7 +10,8 @@ from flwr.serverapp import ServerApp
 
 from fedserve.flower.strategy import Robust
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @client.train()
