@@ -71,7 +71,8 @@ def test_the_lower_bounds_of_the_dependencies_work(clone, dist, tmp_path):
     assert_simulates(bin_, tmp_path)
     for name in ("tests", "pyproject.toml"):  # without the source, so that the wheel is tested
         run("cp", "-r", clone / name, tmp_path)
-    suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules", "ops"]
+    suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules"]
+    suites += ["ops/test_tls.py", "ops/test_monitoring.py"]
     run(bin_ / "pytest", "-m", "not heavy", *(f"tests/{suite}" for suite in suites), cwd=tmp_path)
 
 

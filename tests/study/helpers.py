@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from fedserve.history import RoundRecord
@@ -61,11 +60,3 @@ def run_study(*arguments):
     process = start_study(*arguments)
     output = process.communicate()[0]
     return process.returncode, output
-
-
-def wait_for(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
-    return found

@@ -10,7 +10,8 @@ import pytest
 
 from fedserve_lab.result import SimulationResult
 from fedserve_lab.simulation import simulate
-from tests.study.helpers import ROOT, start_study, wait_for, write_study
+from tests.server.harness import wait_for
+from tests.study.helpers import ROOT, start_study, write_study
 
 pytestmark = pytest.mark.heavy
 pytest.importorskip("distributed")

@@ -6,7 +6,8 @@ from fedserve_lab.study.attempt import Attempt
 from fedserve_lab.study.plan import plan
 from fedserve_lab.study.runner import Backlog
 from fedserve_lab.study.store import Store
-from tests.study.helpers import result_of, run_study, start_study, wait_for, write_study
+from tests.server.harness import wait_for
+from tests.study.helpers import result_of, run_study, start_study, write_study
 
 
 class Timed:
