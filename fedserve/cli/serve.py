@@ -27,12 +27,15 @@ def serve(
     Example: fedserve serve fedserve.toml --log-format json
     """
     import asyncio
+    import os
     import sys
 
     from fedserve.config import load_config
     from fedserve.server.logs import configure_logging
     from fedserve.server.process import serve_until_signalled
 
+    # PyTorch's threads spin by default, which makes validation crawl on cores that others use too.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     settings = load_config(config)
     sys.path.append(str(config.resolve().parent))  # a task's module may lie beside the config
     configure_logging(log_format is LogFormat.json, log_level)

@@ -12,7 +12,7 @@ from fedserve.errors import DeviceError
 if TYPE_CHECKING:
     from fedserve.kernels.cuda.backend import CudaBackend
 
-_INSTALL = 'pip install "fedserve[cuda12]" or "fedserve[cuda13]", as `nvidia-smi` shows'
+_INSTALL = 'pip install ".[cuda12]" or ".[cuda13]" in the source folder, as `nvidia-smi` shows'
 
 
 def load_cupy() -> Any:
