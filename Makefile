@@ -22,11 +22,13 @@ test-all: lint $(VENV)/.heavy
 	$(BIN)/pytest -n 2 --dist loadgroup --no-skips
 
 # Stubs refuse a runtime older than their generator, so it is as old as our lower bounds.
-protos:
+protos: $(VENV)/.package
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2
 	build/protoc/bin/python -m grpc_tools.protoc -Ifedserve/wire=protos/fedserve/v1 \
 		--python_out=. --pyi_out=. --grpc_python_out=. protos/fedserve/v1/*.proto
+	$(BIN)/python -c 'from fedserve.server.monitor.status import schema_json; print(schema_json())' \
+		> protos/fedserve/v1/status.schema.json
 
 clean:
 	rm -rf $(VENV) build out

@@ -23,14 +23,14 @@ from fedserve.kernels.cpu import CpuBackend
 from fedserve.rules.base import RoundContext
 from fedserve.rules.ensemble import Ensemble
 from fedserve.rules.registry import make_rule
+from fedserve.seeding import seeded
 from fedserve.tasks.dataset import SimulationTask
 from fedserve.tasks.registry import load_task
-from fedserve.tasks.seeding import seeded
-from fedserve.tasks.validation import make_validator
-from fedserve.tensors.access import load_into
 from fedserve.tensors.describe import describe
 from fedserve.tensors.difference import float_difference
+from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
+from fedserve.validation import make_validator
 from fedserve_lab.partitions import by_degree
 
 CLIENTS_PER_ROUND = 10

@@ -16,14 +16,19 @@ from pydantic import (
 )
 
 from fedserve.errors import ConfigError
-from fedserve.names import check_name
-from fedserve.settings import Settings, read_toml
+from fedserve.names import check_name, parse_device
+from fedserve.parsing import StrictModel, read_toml
 from fedserve.wire.addresses import split_address
 
 
 def _address(address: str) -> str:
     split_address(address)
     return address
+
+
+def _device(device: str) -> str:
+    parse_device(device)
+    return device
 
 
 def _plain_json(table: dict[str, Any]) -> dict[str, Any]:
@@ -37,11 +42,11 @@ def _plain_json(table: dict[str, Any]) -> dict[str, Any]:
 
 Address = Annotated[str, AfterValidator(_address)]
 Table = Annotated[dict[str, Any], AfterValidator(_plain_json)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, AfterValidator(_device)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class OptimizerConfig(Settings):
+class OptimizerConfig(StrictModel):
     name: Literal["sgd", "fedavgm", "fedadam", "fedyogi"] = "sgd"
     learning_rate: PositiveFloat | None = None
     """Default: 1 for sgd and fedavgm, 0.01 for the others."""
@@ -50,7 +55,7 @@ class OptimizerConfig(Settings):
     epsilon: PositiveFloat = 0.001
 
 
-class RunConfig(Settings):
+class RunConfig(StrictModel):
     name: Annotated[str, AfterValidator(lambda name: check_name("run name", name))] = "default"
     task: str | None = None
     task_params: Table = {}
@@ -74,6 +79,7 @@ class RunConfig(Settings):
     buffer_size: PositiveInt | None = Field(default=None, le=10_000)
     transfer: Literal["float32", "bfloat16"] = "float32"
     keep_checkpoints: int = Field(default=10, ge=2)
+    keep_milestones: bool = True
     report_score: bool = True
     device: Device | None = None
 
@@ -99,12 +105,19 @@ class RunConfig(Settings):
     def updates_per_round(self) -> int:
         return self.buffer_size or self.clients_per_round
 
+    @property
+    def rows_held(self) -> int:
+        """The most updates that can be there at once."""
+        if self.buffer_size:
+            return self.clients_per_round + self.buffer_size
+        return self.clients_per_round * (1 + self.max_staleness)
+
     def relative_to(self, folder: Path) -> Self:
         """With `weights` read as a path from `folder`."""
         return self.model_copy(update={"weights": self.weights and folder / self.weights})
 
 
-class Limits(Settings):
+class Limits(StrictModel):
     max_clients: PositiveInt = 20_000
     max_examples: PositiveInt = 1_000_000_000
     in_flight_mb: PositiveInt = 1024
@@ -112,7 +125,7 @@ class Limits(Settings):
     stall_seconds: PositiveFloat = 60
 
 
-class ServerConfig(Settings):
+class ServerConfig(StrictModel):
     listen: Address = "127.0.0.1:7040"
     http: Address | Literal[False] | None = None
     """Default: loopback, on the port after `listen`'s."""
@@ -128,7 +141,7 @@ class ServerConfig(Settings):
     limits: Limits = Limits()
 
 
-class Config(Settings):
+class Config(StrictModel):
     server: ServerConfig = ServerConfig()
     run: list[RunConfig] = []
 

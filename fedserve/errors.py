@@ -24,6 +24,18 @@ class StateError(FedserveError):
     """The state directory is damaged, locked or from another run."""
 
 
+class DiskError(StateError):
+    """The disk is full or failing. It may pass, so a server tries again by itself."""
+
+
+class TaskError(FedserveError):
+    """The task's own code fails, and no site is the cause."""
+
+
+class NotOnOffer(FedserveError):
+    """The round moved on before its model could be fetched."""
+
+
 class ConnectionFailed(FedserveError):
     """The server cannot be used, and retrying would not help."""
 

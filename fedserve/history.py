@@ -4,16 +4,17 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-ClientStatus = Literal["accepted", "refused", "declined", "missing", "pending"]
+ClientStatus = Literal["accepted", "refused", "declined", "failed", "missing", "pending"]
 
 
 @dataclass
 class ClientRecord:
     client_id: str
     status: ClientStatus
-    """`missing`: nothing came in time. `pending`: it may still join a later round."""
+    """`failed`: it left on an exception. `missing`: nothing came in time. `pending`: it may still
+    join a later round."""
     reason: str | None = None
-    """Why it was refused, declined, or left out by the rule."""
+    """Why it has no update in the round, or why its update was left out."""
     reported_examples: int | None = None
     examples: int | None = None
     """The count that was used, after capping."""
@@ -24,7 +25,9 @@ class ClientRecord:
 
 
 @dataclass
-class RoundRecord:
+class RoundOutline:
+    """A round without its clients."""
+
     number: int
     status: Literal["committed", "abandoned", "rolled-back"]
     rule: str
@@ -35,12 +38,22 @@ class RoundRecord:
     """Why the round was abandoned or rolled back."""
     model_hash: str | None = None
     validation_score: float | None = None
+    """Of the very model that was committed."""
     candidates: dict[str, float | None] = field(default_factory=dict)
     estimated_attackers: int | None = None
     alert: str | None = None
-    clients: list[ClientRecord] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     """By phase: collect (open to close), download, ingest, rule, validation, commit."""
+    withheld: str | None = None
+    """What verification kept out of the model, and why."""
+
+
+@dataclass
+class RoundRecord(RoundOutline):
+    clients: list[ClientRecord] = field(default_factory=list)
+
+    def outline(self) -> RoundOutline:
+        return RoundOutline(**{key: v for key, v in vars(self).items() if key != "clients"})
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars, allow_nan=False)

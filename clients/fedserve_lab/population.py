@@ -8,7 +8,7 @@ import numpy as np
 from fedserve.errors import ConfigError, DataError
 from fedserve.names import check_name
 from fedserve.tasks.dataset import Examples, Rows, SimulationTask, TaskData
-from fedserve.tensors.access import dtype_name, named_tensors
+from fedserve.tensors.named import dtype_name, named_tensors
 from fedserve_lab import partitions
 from fedserve_lab.seeds import stream
 from fedserve_lab.settings import Settings

@@ -6,7 +6,9 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from fedserve.errors import DataError
+from fedserve.files import replacing
 from fedserve.history import RoundRecord
+from fedserve_lab.provenance import FIRST_RELEASE
 from fedserve_lab.settings import Settings
 
 RESULT_FILE = "result.json"
@@ -24,6 +26,8 @@ class RoundResult(BaseModel, ser_json_inf_nan="strings"):
 
 class SimulationResult(BaseModel, ser_json_inf_nan="strings"):
     version: Literal[1] = 1
+    made_by: str = FIRST_RELEASE
+    """The version of fedserve, and a digest of its source."""
     settings: Settings
     """As run, with the task's defaults filled in."""
     final_accuracy: float
@@ -38,9 +42,8 @@ class SimulationResult(BaseModel, ser_json_inf_nan="strings"):
     rounds: list[RoundResult]
 
     def save(self, folder: Path) -> None:
-        partial = folder / f"{RESULT_FILE}.partial"
-        partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
-        partial.replace(folder / RESULT_FILE)
+        with replacing(folder / RESULT_FILE) as draft:
+            draft.write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> Self:

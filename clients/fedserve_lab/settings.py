@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedserve.settings import Settings as StrictSettings
+from fedserve.parsing import StrictModel
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Knowledge = Literal["full", "partial"]
 
 
-class Failure(StrictSettings):
+class Failure(StrictModel):
     """An attack or a data fault, and the share of all clients that it affects."""
 
     attack: str = "none"

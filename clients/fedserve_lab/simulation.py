@@ -18,6 +18,7 @@ from fedserve.server.embedded import Server
 from fedserve_lab.conductor import Conductor
 from fedserve_lab.evaluation import Evaluation, share_of_tests
 from fedserve_lab.pool import Pool
+from fedserve_lab.provenance import this_fedserve
 from fedserve_lab.result import RoundResult, SimulationResult, tail_length
 from fedserve_lab.scenario import CONTROLS, Scenario, check, load_simulation_task
 from fedserve_lab.settings import Settings
@@ -37,6 +38,7 @@ def simulate(
     """Timings apart, the result depends on `settings` alone. Also saved as `out`/result.json."""
     started = time.perf_counter()
     check(settings)
+    this_fedserve()  # now, in case the source changes during the run
     if out is not None:
         _prepare(out)
     # The workers start first, and import torch while this process loads the data.
@@ -108,6 +110,7 @@ def _server(scenario: Scenario) -> Server:
         "report_score": False,
         "device": "cpu",
         "keep_checkpoints": 2,
+        "keep_milestones": False,
     }
     roster = scenario.sizes if settings.enrol_sizes else dict.fromkeys(scenario.sizes)
     return Server(run, task=scenario.task, roster=roster, stepped=True, threads=1)
@@ -151,6 +154,7 @@ def _summary(
     scores = [result.accuracy for result in tail if result.accuracy is not None]
     backdoor = [result.backdoor_accuracy for result in tail if result.backdoor_accuracy is not None]
     return SimulationResult(
+        made_by=this_fedserve(),
         settings=scenario.settings,
         final_accuracy=median(scores),
         backdoor_accuracy=median(backdoor) if backdoor else None,

@@ -15,8 +15,9 @@ from fedserve.client.client import Client
 from fedserve.client.connection import Connection
 from fedserve.client.round import Round
 from fedserve.errors import UpdateRefused
-from fedserve.tasks.seeding import seeded
-from fedserve.tensors.access import load_into
+from fedserve.seeding import claim_process, seeded
+from fedserve.tensors.named import load_into
+from fedserve.validation.metric import plain_outputs
 from fedserve.wire.chunks import frame
 from fedserve_lab.messages import Predictions, Trained, Work
 from fedserve_lab.pool import serve
@@ -26,6 +27,7 @@ class Host:
     def __init__(self) -> None:
         torch.set_num_threads(1)  # results then depend on neither the cores nor the workers
         torch.set_flush_denormal(True)
+        claim_process()
         self._held: dict[str, tuple[Round, NDArray[np.float32]]] = {}
 
     def start(
@@ -83,8 +85,7 @@ class Host:
 
     @torch.no_grad()
     def _outputs(self, batch: NDArray[Any]) -> NDArray[Any]:
-        outputs = self._model(torch.tensor(batch))
-        outputs = getattr(outputs, "logits", outputs)  # Hugging Face models wrap them
+        outputs = plain_outputs(self._model(torch.tensor(batch)))
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32)).numpy()
 
 

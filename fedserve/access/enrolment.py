@@ -126,8 +126,8 @@ def _find(members: dict[str, Member], name: str) -> Member:
     return members[name]
 
 
-def write_own_operator(state_dir: Path, listen: str, certificate: ServerCertificate | None) -> None:
-    """Says where the server is now. The token lasts until it is revoked or its file is deleted."""
+def write_own_operator(state_dir: Path, listen: str, certificate: ServerCertificate | None) -> str:
+    """Says where the server is now. Returns the token, which lasts until revoked or deleted."""
     path, earlier = operator_path(state_dir), None
     with suppress(ConfigError):
         earlier = Credentials.load(path)
@@ -147,5 +147,6 @@ def write_own_operator(state_dir: Path, listen: str, certificate: ServerCertific
         certificate.authority if certificate else "",
         f"{_WILDCARDS.get(host, host)}:{port}",
     )
-    if credentials != earlier:  # a server must be able to start on a full disk
+    if credentials != earlier:  # the disk may be full
         write_private(path, credentials.to_json().encode())
+    return token

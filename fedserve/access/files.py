@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import mkstemp
 
 from fedserve.errors import StateError
+from fedserve.files import replacing
 
 
 def access_folder(state_dir: Path) -> Path:
@@ -36,26 +36,5 @@ def changing(state_dir: Path) -> Iterator[None]:
 
 def write_private(path: Path, content: bytes) -> None:
     """Replaces `path` whole and durably: a revocation must survive a power cut."""
-    descriptor, draft = mkstemp(dir=path.parent, prefix=".draft-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def fingerprint(path: Path) -> tuple[int, int, int] | None:
-    """Changes whenever the file does. None if it is absent or out of reach."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns, status.st_size
+    with replacing(path, private=True) as draft:
+        draft.write_bytes(content)

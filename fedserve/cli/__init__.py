@@ -45,7 +45,8 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for command in (
-        *(init.init, serve.serve, status.status, audit.audit, state.export, state.rollback),
+        *(init.init, serve.serve, status.status, status.dashboard, audit.audit),
+        *(state.export, state.rollback),
         *(access.certify, access.enrol, access.amend, access.revoke, access.sites, doctor.doctor),
     ):
         app.command()(command)

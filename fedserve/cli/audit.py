@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -24,12 +23,11 @@ from fedserve.cli.place import (
     connect,
     locate,
 )
-from fedserve.errors import ConfigError
+from fedserve.files import replacing
 from fedserve.history import ClientRecord, RoundRecord
-from fedserve.names import one_line
+from fedserve.names import csv_cell
 
 FORMAT_VERSION = 1
-_FORMULA_START = re.compile(r"""(^|;)(?=[\s"]*[=+@-])""")
 _ROUND_COLUMNS = {
     "round": "number",
     "round_status": "status",
@@ -80,13 +78,8 @@ def audit(
         if out is None:
             write(sys.stdout, name, records)
             return
-        if out.is_dir() or not out.parent.is_dir():
-            raise ConfigError(f"cannot write {out}: give a file name in a folder that exists")
-        draft = out.with_name(f".{out.name}.part")  # a cut export must not pass for a whole one
-        stack.callback(draft.unlink, missing_ok=True)
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             write(file, name, records)
-        draft.replace(out)
 
 
 def _write_json(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
@@ -101,18 +94,15 @@ def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     """A row for each client in each round, and one for a round that had none."""
     client_columns = [column.name for column in fields(ClientRecord)]
     writer = csv.writer(file)
-    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns])
+    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, "withheld"])
     for record in records:
         shared = [run, *(_cell(name, getattr(record, name)) for name in _ROUND_COLUMNS.values())]
         for client in list(map(vars, record.clients)) or [{}]:
             own = (_cell(name, client.get(name)) for name in client_columns)
-            writer.writerow([*shared, *own])
+            writer.writerow([*shared, *own, csv_cell(record.withheld)])
 
 
 def _cell(name: str, value: Any) -> Any:
     if name.endswith("_at"):
         return datetime.fromtimestamp(value, UTC).isoformat(timespec="milliseconds")
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet runs a cell that starts like a formula, and may take `;` to start a cell.
-    return _FORMULA_START.sub(r"\g<0>'", one_line(value, len(value)))
+    return csv_cell(value)

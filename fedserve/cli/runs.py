@@ -69,7 +69,9 @@ def _add_setter(verb: str, state: Literal["running", "paused", "stopped"], summa
 
 
 _add_setter("pause", "paused", "Let the open round complete, and open no other.")
-_add_setter("resume", "running", "Continue a paused or stopped run, or retry a failed one.")
+_add_setter(
+    "resume", "running", "Continue a paused, stalled or stopped run, or retry a failed one."
+)
 _add_setter("stop", "stopped", "Abandon the open round, and tell the sites that the run is over.")
 
 

@@ -17,7 +17,8 @@ def serve(
         Path, typer.Argument(help="The TOML file with [server] and [run].")
     ] = DEFAULT_CONFIG,
     exit_when_done: Annotated[
-        bool, typer.Option("--exit-when-done", help="Exit once every run is over.")
+        bool,
+        typer.Option("--exit-when-done", help="Exit once every run is over and its sites know."),
     ] = False,
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.text,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.info,
@@ -31,7 +32,7 @@ def serve(
     import sys
 
     from fedserve.config import load_config
-    from fedserve.server.logs import configure_logging
+    from fedserve.server.monitor.logs import configure_logging
     from fedserve.server.process import serve_until_signalled
 
     # PyTorch's threads spin by default, which makes validation crawl on cores that others use too.

@@ -1,4 +1,4 @@
-"""`fedserve status`."""
+"""`fedserve status` and `fedserve dashboard`."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -39,6 +39,20 @@ def status(
         typer.echo("\n".join(status_lines(report, None if run else _BRIEF)))
 
 
+def dashboard(
+    where: PlaceArgument = None,
+    place: PlaceOption = None,
+    credentials: CredentialsOption = None,
+    address: AddressOption = None,
+) -> None:
+    """Print a link that lets you into the dashboard. It allows only reading.
+
+    Example: fedserve dashboard
+    """
+    with connect(where or place, credentials, address) as server:
+        typer.echo(server.dashboard_link())
+
+
 def status_lines(report: dict[str, Any], limit: int | None) -> Iterator[str]:
     server = report["server"]
     facts = [
@@ -48,7 +62,8 @@ def status_lines(report: dict[str, Any], limit: int | None) -> Iterator[str]:
     ]
     yield f"server {server['address']}: {', '.join(facts)}"
     if server["http"]:
-        yield f"dashboard {server['http']}"
+        way_in = "; `fedserve dashboard` lets you in" if server["enrolled_only"] else ""
+        yield f"dashboard {server['http']}{way_in}"
     if not report["runs"]:
         yield "no runs; `fedserve run start FILE` starts one"
     for run in report["runs"]:

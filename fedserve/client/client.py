@@ -1,25 +1,21 @@
 """Federates an existing training loop."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from os import PathLike
 from typing import Any, Self
 
-import grpc
-
 from fedserve.client.connection import Connection
-from fedserve.client.retry import NotOnOffer
 from fedserve.client.round import Round
 from fedserve.client.session import Session
-from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, UpdateRefused
-from fedserve.names import check_name, one_line
-from fedserve.tensors.access import load_into, named_tensors
+from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, NotOnOffer, UpdateRefused
+from fedserve.names import check_name, stated_reason
+from fedserve.tensors.named import load_into, named_tensors
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.credentials import Credentials
 
-log = logging.getLogger("fedserve")
+_LEAVE_SECONDS = 5
 
 
 class Client:
@@ -28,7 +24,7 @@ class Client:
     An enrolled site needs only its `credentials` file, whose address `address` overrides. Without
     one, give the `address` of a server on this machine and a `client_id`. `run` is needed only if
     several are open to the site. The client waits for an absent server for `patience_seconds`, or
-    by default for ever.
+    by default for ever, unless the server has said that it may exit.
     """
 
     def __init__(
@@ -59,21 +55,30 @@ class Client:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # Other exceptions' text could hold the site's data.
-        self.close(error.reason if isinstance(error, UpdateRefused) else "")
+        if isinstance(error, UpdateRefused):
+            self._close(pb.LeaveRequest(reason=stated_reason(error.reason)))
+        elif isinstance(error, Exception):  # whose text could hold the site's data
+            request = pb.LeaveRequest(reason=f"it raised {type(error).__name__}", failed=True)
+            self._close(request, wait=not isinstance(error, ConnectionFailed))
+        else:
+            self._close(pb.LeaveRequest(), wait=not isinstance(error, KeyboardInterrupt))
 
-    def close(self, reason: str = "") -> None:
+    def close(self, reason: str | BaseException = "") -> None:
         """Tells the server, if it can be reached, not to wait for this client."""
-        self._leave(reason)
+        self._close(pb.LeaveRequest(reason=stated_reason(reason)))
+
+    def _close(self, request: pb.LeaveRequest, wait: bool = True) -> None:
+        self._leave(request, wait)
         if self._owns_connection:
             self._connection.close()
 
-    def _leave(self, reason: str = "") -> None:
-        session, self._session = self._session, None
+    def _leave(self, request: pb.LeaveRequest, wait: bool) -> None:
+        """If a round may be waiting for this client, it rides out a server's restart."""
+        session, last, self._session, self._round = self._session, self._round, None, None
         if session:
-            with suppress(grpc.RpcError, FedserveError):
-                request = pb.LeaveRequest(caller=session.caller, reason=one_line(reason))
-                self._connection.leave(request)
+            patience = _LEAVE_SECONDS if wait and last else 0
+            with suppress(FedserveError):
+                session.leave(request, last.accepted if last else None, patience)
 
     @property
     def session(self) -> Session:
@@ -92,8 +97,9 @@ class Client:
         while True:
             news = session.poll()
             if news.HasField("finished"):
-                self._finish(session, model, news.finished.model_hash)
-                return None
+                with suppress(NotOnOffer):  # the operator has resumed the run meanwhile
+                    self._finish(session, model, news.finished.model_hash)
+                    return None
             if not news.HasField("assignment"):
                 continue
             if (last := self._round) and last.assignment == news.assignment:
@@ -104,7 +110,7 @@ class Client:
                 start = self._load(session, model, news.assignment.model_hash)
             except NotOnOffer as error:
                 if refused == news.assignment:  # once may be a restart, which reopens the round
-                    session.decline(news.assignment.round, str(error))
+                    session.decline(news.assignment.round, stated_reason(str(error)))
                 refused = news.assignment
                 continue
             self._round = Round(session, news.assignment, model, start)
@@ -132,9 +138,10 @@ class Client:
 
     def _finish(self, session: Session, model: Any, model_hash: str) -> None:
         self._round = None
-        session.patience = 5.0  # a server whose runs are over may exit at any moment
         try:
             self._load(session, model, model_hash)
-        except (ConnectionFailed, NotOnOffer) as error:
-            log.warning("the run is over, but its final model could not be fetched: %s", error)
-        self._leave()
+        except ConnectionFailed as error:
+            raise ConnectionFailed(
+                f"the run is over, but its final model could not be fetched: {error}"
+            ) from None
+        self._leave(pb.LeaveRequest(), wait=False)

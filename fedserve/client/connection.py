@@ -55,8 +55,8 @@ class Connection:
     def decline(self, request: pb.DeclineRequest) -> None:
         self._unary("Decline", request)
 
-    def leave(self, request: pb.LeaveRequest) -> None:
-        self._unary("Leave", request, timeout=2)
+    def leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
+        return pb.LeaveResponse.FromString(self._unary("Leave", request, timeout=2))
 
     def download(self, caller: pb.Caller, hash_: str, nbytes: int) -> NDArray[np.uint8]:
         request = pb.DownloadRequest(caller=caller, hash=hash_).SerializeToString()

@@ -64,6 +64,9 @@ class OperatorClient:
     def revoke(self, name: str) -> None:
         self._call(self._stub.Revoke, pb.RevokeRequest(name=name))
 
+    def dashboard_link(self) -> str:
+        return str(self._call(self._stub.Dashboard, pb.DashboardRequest()).url)
+
     def history(self, run: str, after: int = 0, last: int | None = None) -> Iterator[RoundRecord]:
         request = pb.HistoryRequest(run=run, after=after, last=last)
         with self._explained():

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedserve.client.connection import checksum
-from fedserve.client.session import Session
+from fedserve.client.session import Session, Upload
 from fedserve.errors import FedserveError, UpdateRefused
+from fedserve.names import stated_reason
 from fedserve.tensors.difference import float_difference, integer_values
+from fedserve.tensors.named import as_numpy
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import as_bytes
@@ -31,6 +33,7 @@ class Round:
         self._integers = integer_values(model, session.layout)
         self.answer: Callable[[], object] | None = None
         """Sends this client's answer. It is kept, as a restarted server will ask again."""
+        self.accepted: Upload | None = None
 
     def update(self) -> NDArray[np.float32]:
         """The model as it is now minus the model as it was loaded, as one flat vector."""
@@ -50,19 +53,22 @@ class Round:
         try:
             header, parts = self.encode(num_examples, update)
         except UpdateRefused as refusal:
-            self._answer_with(partial(self._session.decline, self.number, refusal.reason, True))
+            reason = stated_reason(refusal.reason)
+            self._answer_with(partial(self._session.decline, self.number, reason, True))
             raise UpdateRefused(self._refused(refusal.reason), refusal.code) from None
         receipt = self._answer_with(partial(self._session.upload, header, parts))
         if receipt.code == "late":
             log.warning("the update for round %d came too late: %s", self.number, receipt.reason)
         elif not receipt.accepted:
             raise UpdateRefused(self._refused(receipt.reason), receipt.code)
+        self.accepted = (header, parts) if receipt.accepted else None
         return bool(receipt.accepted)
 
-    def decline(self, reason: str = "the client declined") -> None:
+    def decline(self, reason: str | BaseException | None = None) -> None:
         """Sits this round out, so that the server need not wait. Does nothing after an answer."""
         if not self.answer:
-            self._answer_with(partial(self._session.decline, self.number, reason))
+            text = "the client declined" if reason is None else stated_reason(reason)
+            self._answer_with(partial(self._session.decline, self.number, text))
 
     def encode(
         self, num_examples: int, update: ArrayLike | None = None
@@ -75,8 +81,7 @@ class Round:
             reason = f"num_examples must be a whole number, not {num_examples!r}"
             raise UpdateRefused(reason, "examples") from None
         with np.errstate(over="ignore"):
-            # The caller's array is copied: it may change before a restart asks for it again.
-            floats = self.update() if update is None else np.array(update, np.float32)
+            floats = self.update() if update is None else _copy_of(update)
             floats = floats.astype(description.update_dtype, copy=False)
         if floats.shape != (expected := (session.layout.float_count,)):
             raise UpdateRefused(f"the update has shape {floats.shape} instead of {expected}")
@@ -98,3 +103,11 @@ class Round:
     def _refused(self, reason: str) -> str:
         client = self._session.caller.client_id
         return f"round {self.number}: the update from {client} was refused: {reason}"
+
+
+def _copy_of(update: ArrayLike) -> NDArray[np.float32]:
+    """The caller's array may change before a restart asks for it again."""
+    try:
+        return np.array(as_numpy(update), np.float32)
+    except (TypeError, ValueError) as error:  # whose text may quote the site's data
+        raise UpdateRefused("the update is not a vector of numbers") from error

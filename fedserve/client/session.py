@@ -1,35 +1,41 @@
 """One identity's calls in one run, retried until they get through."""
 
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from fedserve.client.connection import Connection
-from fedserve.client.retry import retrying
+from fedserve.client.retry import Retrier
 from fedserve.tensors.layout import TensorSpec, unpack
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import frame
 from fedserve.wire.layouts import from_messages
 
-T = TypeVar("T")
+Upload = tuple[pb.UploadHeader, Sequence[memoryview]]
+
+_FINAL_MODEL_SECONDS = 60  # once its run is over, a server may be stopped at any moment
 
 
 class Session:
     def __init__(self, connection: Connection, caller: pb.Caller, patience: float | None) -> None:
-        self.connection, self.patience = connection, patience
+        self.connection = connection
+        self._retrying = Retrier(connection.channel, patience)
         self.description = self._retrying(lambda: connection.describe(caller))
+        self._retrying.exit_after_seconds = self.description.exit_after_seconds
         self.caller = self.description.caller
         self.layout = from_messages(self.description.tensors)
-
-    def _retrying(self, call: Callable[[], T]) -> T:
-        return retrying(call, self.connection.channel, self.patience)
 
     def config(self) -> dict[str, Any]:
         return dict(json.loads(self.description.config_json))
 
     def poll(self) -> pb.PollResponse:
-        return self._retrying(lambda: self.connection.poll(self.caller))
+        news = self._retrying(lambda: self.connection.poll(self.caller))
+        finished = news.HasField("finished")
+        self._retrying.exit_after_seconds = (
+            _FINAL_MODEL_SECONDS if finished else news.exit_after_seconds
+        )
+        return news
 
     def download(self, hash_: str, specs: Sequence[TensorSpec]) -> Arrays:
         nbytes = sum(spec.nbytes for spec in specs)
@@ -42,6 +48,18 @@ class Session:
 
     def decline(self, number: int, reason: str, layout_mismatch: bool = False) -> None:
         request = pb.DeclineRequest(
-            caller=self.caller, round=number, reason=reason[:500], layout_mismatch=layout_mismatch
+            caller=self.caller, round=number, reason=reason, layout_mismatch=layout_mismatch
         )
         self._retrying(lambda: self.connection.decline(request))
+
+    def leave(self, request: pb.LeaveRequest, kept: Upload | None, patience: float) -> None:
+        """`kept` is an accepted upload, which a server that has restarted since asks for again."""
+        request.caller.CopyFrom(self.caller)
+        request.kept_round = kept[0].assignment.round if kept else 0
+
+        def call() -> None:
+            if self.connection.leave(request).send_again and kept:
+                self.connection.upload(kept[0], frame(kept[1]))
+                self.connection.leave(request)
+
+        Retrier(self.connection.channel, patience, quiet=True)(call)

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from flwr.app import Message, RecordDict
 
 from fedserve.config import Limits
+from fedserve.engine.setup import Setup
+from fedserve.engine.state import Contribution
 from fedserve.errors import UpdateRefused
-from fedserve.kernels.base import Vector
 from fedserve.names import one_line
-from fedserve.rounds.assignments import Update
-from fedserve.server.plan import Plan
 from fedserve.tensors.difference import float_difference, integer_values
 from fedserve.tensors.state import Arrays
 
@@ -29,7 +28,7 @@ def _examples(reply: Message, key: str) -> int:
     return int(count)
 
 
-def read_update(reply: Message, key: str, start: Arrays, plan: Plan) -> tuple[Vector, Update]:
+def read_update(reply: Message, key: str, start: Arrays, setup: Setup) -> Contribution:
     examples = _examples(reply, key)
     records = list(reply.content.array_records.values())
     if len(records) != 1:
@@ -38,10 +37,10 @@ def read_update(reply: Message, key: str, start: Arrays, plan: Plan) -> tuple[Ve
         model = {name: array.numpy() for name, array in records[0].items()}
     except Exception as error:  # NumPy's parser fails in many ways on hostile bytes
         raise UpdateRefused(f"its arrays cannot be read: {one_line(str(error))}") from error
-    row = plan.backend.from_host(float_difference(model, start, plan.layout))
-    integers = integer_values(model, plan.layout)
-    plan.layout.check_values(plan.backend.first_non_finite(row), integers)
-    return row, Update(examples, checksum=0, integers=integers)
+    row = setup.backend.from_host(float_difference(model, start, setup.layout))
+    integers = integer_values(model, setup.layout)
+    setup.layout.check_values(setup.backend.first_non_finite(row), integers)
+    return Contribution(str(reply.metadata.src_node_id), row, integers, examples)
 
 
 def usable_metrics(replies: Iterable[Message], key: str) -> list[RecordDict]:

@@ -1,8 +1,7 @@
-"""A Flower strategy that aggregates with fedserve's checks, rules and kernels."""
+"""A Flower strategy that aggregates with fedserve's own engine."""
 
 import logging
 import time
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,17 +9,16 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
-from fedserve.config import RunConfig, ServerConfig
+from fedserve.config import RunConfig
+from fedserve.engine.engine import run_round
+from fedserve.engine.setup import Setup, set_up
+from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Moments
 from fedserve.errors import UpdateRefused
 from fedserve.flower.replies import read_update, usable_metrics
 from fedserve.history import ClientRecord, RoundRecord
-from fedserve.kernels.base import Vector
-from fedserve.rounds.assignments import Entry
-from fedserve.rounds.optimizers import Moments
-from fedserve.server.combiner import Abandoned, combine
-from fedserve.server.plan import Embedding, Plan, make_plan
+from fedserve.kernels.devices import choose_backend
 from fedserve.tasks.task import Task
-from fedserve.tensors.access import load_into
+from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
 
 log = logging.getLogger("flwr")
@@ -52,10 +50,10 @@ class Robust(FedAvg):
             "min_clients": min_clients,
             "optimizer": optimizer,
         }
-        self._plan: Plan | None = None
+        self._setup: Setup | None = None
         self._moments: Moments = {}
-        self._notes: dict[str, Any] = {}
-        self._vectors: dict[str, Any] = {}
+        self._notes: Mapping[str, Any] = {}
+        self._vectors: dict[str, Floats32] = {}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -63,57 +61,48 @@ class Robust(FedAvg):
         messages = list(super().configure_train(server_round, arrays, config, grid))
         self._opened_at = time.time()
         self._arrays = {name: array.numpy() for name, array in arrays.items()}
-        if messages and (not self._plan or self._plan.config.clients_per_round != len(messages)):
+        if messages and (not self._setup or self._setup.config.clients_per_round != len(messages)):
             run = RunConfig.parse({**self._run, "clients_per_round": len(messages)})
-            task = self._task or Task(self._arrays)
-            self._plan, _ = make_plan(run, ServerConfig(), Embedding(task=task))
+            self._setup = set_up(run, self._task or Task(self._arrays), choose_backend())
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if (plan := self._plan) is None:
+        if (setup := self._setup) is None:
             return None, None
-        rule = plan.meaning["rule"]
-        record = RoundRecord(server_round, "committed", rule, self._opened_at, time.time())
-        self.history.append(record)
-        state = ModelState.of(self._arrays, plan.layout)
-        entries, rows, accepted = self._screen(plan, state, replies, record)
-        vectors: ChainMap[str, Any] = ChainMap({}, self._vectors)
-        try:
-            if shortfall := plan.policy.shortfall(len(entries)):
-                raise Abandoned(shortfall)
-            state, self._moments = combine(
-                plan, state, self._moments, entries, rows, record, self._notes, vectors
-            )
-        except Abandoned as reason:
-            record.status, record.reason = "abandoned", str(reason)
-            log.warning("round %d leaves the model as it is: %s", server_round, reason)
+        closed_at, model = time.time(), ModelState.of(self._arrays, setup.layout)
+        sent, refused, accepted = self._screen(setup, model, replies)
+        result = run_round(
+            setup,
+            EngineState(model, self._moments, self._notes, self._vectors),
+            Collected(server_round, self._opened_at, closed_at, sent, refused),
+        )
+        self.history.append(record := result.record)
+        self._moments, self._notes = result.state.moments, result.state.notes
+        self._vectors.update(result.vectors)
+        if record.alert:
+            log.error("round %d: %s", server_round, record.alert)
+        if record.status != "committed":
+            log.warning("round %d leaves the model as it is: %s", server_round, record.reason)
             return None, None
-        self._vectors.update(vectors.maps[0])
-        load_into(self._arrays, state.tensors())
+        load_into(self._arrays, result.state.model.tensors())
         arrays = ArrayRecord({name: Array(values) for name, values in self._arrays.items()})
         return arrays, self._metrics(accepted, self.train_metrics_aggr_fn)
 
     def _screen(
-        self, plan: Plan, state: ModelState, replies: Iterable[Message], record: RoundRecord
-    ) -> tuple[list[Entry], list[Vector], list[Message]]:
-        rows: list[Vector] = []
-        entries, accepted, start = [], [], state.tensors()
+        self, setup: Setup, model: ModelState, replies: Iterable[Message]
+    ) -> tuple[list[Contribution], list[ClientRecord], list[Message]]:
+        sent, refused, accepted, start = [], [], [], model.tensors()
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
-            client = ClientRecord(str(reply.metadata.src_node_id), "accepted")
-            record.clients.append(client)
+            node = str(reply.metadata.src_node_id)
             try:
-                row, update = read_update(reply, self.weighted_by_key, start, plan)
+                sent.append(read_update(reply, self.weighted_by_key, start, setup))
+                accepted.append(reply)
             except UpdateRefused as refusal:
-                client.status, client.reason = "refused", refusal.reason
-                log.warning("refused the update from node %s: %s", client.client_id, refusal)
-                continue
-            client.reported_examples = update.examples
-            entries.append(Entry(len(rows), update, client))
-            rows.append(row)
-            accepted.append(reply)
-        return entries, rows, accepted
+                refused.append(ClientRecord(node, "refused", refusal.reason))
+                log.warning("refused the update from node %s: %s", node, refusal)
+        return sent, refused, accepted
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]

@@ -19,6 +19,12 @@ Floats: TypeAlias = NDArray[np.float64]
 """A small result (n or n×n values), always on the host."""
 
 
+def same_values(first: Vector, second: Vector) -> bool:
+    """Vectors that differ mostly do so at a glance, which saves reading them."""
+    glance = slice(None, None, max(1, len(first) // 256))
+    return bool((first[glance] == second[glance]).all() and (first == second).all())
+
+
 class UpdateMatrix(ABC):
     """n read-only float32 rows of d values. The rows need not be adjacent in memory.
 

@@ -125,7 +125,7 @@ class CpuBackend(Backend):
         return self.bind([vector]).first_non_finite()
 
     def from_host(self, array: NDArray[np.float32]) -> Vector:
-        return array
+        return np.asarray(array, np.float32)
 
     def to_host(self, vector: Vector) -> NDArray[np.float32]:
         return vector

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fedserve.errors import ConfigError, DeviceError
+from fedserve.errors import DeviceError
 from fedserve.kernels.base import Backend
+from fedserve.names import parse_device
 
 log = logging.getLogger("fedserve")
-
-
-def parse_device(device: str) -> tuple[str, int | None]:
-    """`auto`, `cpu` or `cuda`, and the card's number if one is given."""
-    match = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", device.strip().lower())
-    if match is None:
-        raise ConfigError(f"unknown device {device!r}; valid choices: auto, cpu, cuda, cuda:N")
-    return (match[1], None) if match[1] else ("cuda", int(match[2]))
 
 
 def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
@@ -47,11 +39,12 @@ def is_on_gpu(array: Any) -> bool:
     return _is_cuda_tensor(array) or isinstance(array, cupy_array)
 
 
-def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:
+def backend_for(array: Any, threads: int | None = None, wide: bool = False) -> tuple[Backend, Any]:
     """The back end that owns `array`'s memory, and the array as that back end reads it.
 
     A CUDA tensor or CuPy array comes back as a float32 CuPy array with contiguous rows, on the
-    same card and copied only if its type or strides require it. Anything else comes back as it is.
+    same card and copied only if its type or strides require it; if `wide`, as one of any type.
+    Anything else comes back as it is.
     """
     if not is_on_gpu(array):
         return _cpu(threads), array
@@ -59,8 +52,8 @@ def backend_for(array: Any, threads: int | None = None) -> tuple[Backend, Any]:
 
     backend = checked_backend(array.device.index if _is_cuda_tensor(array) else array.device.id)
     if _is_cuda_tensor(array):
-        array = backend.from_torch(array.detach().float())
-    return backend, backend.adopt(array)
+        array = backend.from_torch(array.double() if wide else array.float())
+    return backend, array if wide else backend.adopt(array)
 
 
 def on_device_of(array: Any) -> AbstractContextManager[object]:

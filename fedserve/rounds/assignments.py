@@ -1,6 +1,7 @@
 """What the round machine is told, keeps and hands back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,21 +16,11 @@ class Policy:
     deadline_seconds: float
     start_wait_seconds: float
     idle_seconds: float
+    slots: int
+    """The rows that there are: one for every update that can be there at once."""
     seed: int = 0
     max_staleness: int = 0
     buffer_size: int | None = None
-
-    def shortfall(self, updates: int) -> str | None:
-        if updates >= self.quorum:
-            return None
-        return f"{updates} usable updates, but min_clients is {self.quorum}"
-
-    @property
-    def slots(self) -> int:
-        """The most rows that can be in use at once."""
-        if self.buffer_size:
-            return self.clients_per_round + self.buffer_size
-        return self.clients_per_round * (1 + self.max_staleness)
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,16 @@ class Update:
     enrolled_examples: int | None = None
 
 
+class Receipt(NamedTuple):
+    """What a client was told of an upload, and will be told again if it asks again."""
+
+    round: int
+    checksum: int
+    code: str = ""
+    """Empty if the update was accepted."""
+    reason: str = ""
+
+
 @dataclass(eq=False)
 class Assignment:
     """One client's right to deliver one update."""
@@ -51,6 +52,8 @@ class Assignment:
     model_hash: str
     version: int
     """How many rounds had been committed to the model that it starts from."""
+    due: float = 0.0
+    """From then on no round waits for it, though it may still join one."""
     working: bool = False
     """The client has shown that it is on the job, so a late update is worth waiting for."""
     lease: "Lease | None" = None
@@ -70,11 +73,12 @@ class Lease:
 
 @dataclass(frozen=True)
 class Entry:
-    """An update in a closed round."""
+    """An accepted update, and its row."""
 
+    client_id: str
     slot: int
     update: Update
-    record: ClientRecord
+    staleness: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class ClosedRound:
     number: int
     entries: list[Entry]
     """Ordered by client id, whatever the order of arrival."""
-    records: list[ClientRecord]
-    """The entries' records, and those of the clients that delivered nothing."""
-    shortfall: str | None
-    """Why the round cannot commit, if it missed its quorum."""
+    absent: list[ClientRecord]
+    """The clients that delivered nothing."""
+    receipts: dict[str, Receipt]
+    """Those that the round makes final."""

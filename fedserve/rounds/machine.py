@@ -3,21 +3,30 @@
     waiting --open--> open --close--> closed --settle--> waiting
 
 A client is given an assignment, leases a row for each attempt to upload, and ends as accepted,
-refused, declined or missing. With `max_staleness`, an assignment may outlive its round.
+refused, declined, failed or missing. With `max_staleness`, an assignment may outlive its round.
 """
 
 import heapq
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from fedserve.errors import UpdateRefused
 from fedserve.history import ClientRecord, ClientStatus
-from fedserve.rounds.assignments import Assignment, ClosedRound, Entry, Lease, Policy, Update
+from fedserve.rounds.assignments import (
+    Assignment,
+    ClosedRound,
+    Entry,
+    Lease,
+    Policy,
+    Receipt,
+    Update,
+)
 from fedserve.rounds.presence import Presence
 from fedserve.rounds.sampling import sample
 
-_REMEMBERED_RECEIPTS = 50_000
+REMEMBERED_RECEIPTS = 50_000
 
 
 class RoundMachine:
@@ -26,12 +35,16 @@ class RoundMachine:
         self.policy = policy
         self.phase: Literal["waiting", "open", "closed"] = "waiting"
         self.number = 0
+        self.revision = 0
+        """Rises whenever `progress` or `left_behind` changes."""
         self.presence = Presence(policy.idle_seconds)
         self._roster = roster
         self._assignments: dict[str, Assignment] = {}
         self._dropped: dict[str, ClientRecord] = {}
+        self._refusals: dict[str, Receipt] = {}  # of those dropped
         self._accepted: dict[str, Entry] = {}  # in order of arrival
-        self._receipts: OrderedDict[str, tuple[int, int]] = OrderedDict()
+        self._departed: set[str] = set()  # of those accepted
+        self._receipts: OrderedDict[str, Receipt] = OrderedDict()
         self._free_slots = list(range(policy.slots))  # a heap: low rows are reused first
         self._version = 0
         self._model_hash = ""
@@ -39,7 +52,7 @@ class RoundMachine:
         self._quorum_since: float | None = None
         self._usual_turnout = policy.clients_per_round
 
-    def snapshot(self) -> dict[str, Any]:
+    def progress(self) -> dict[str, Any]:
         """What must survive a restart. Uploads need not: clients keep them and send them again."""
         return {
             "number": self.number,
@@ -48,22 +61,40 @@ class RoundMachine:
                 [held.client_id, held.round, held.model_hash, held.version]
                 for held in self._assignments.values()
             ],
+            "answers": [
+                [client, record.status, record.reason, self._refusals.get(client)]
+                for client, record in self._dropped.items()
+            ],
         }
 
-    def restore(self, snapshot: Mapping[str, Any], now: float, version: int, model: str) -> None:
-        self.number, self._version, self._model_hash = snapshot["number"], version, model
-        for fields in snapshot["assignments"]:
-            held = self._assignments[fields[0]] = Assignment(*fields)
-            held.working = True
-        if snapshot["open"]:
-            self.phase, self._deadline = "open", now + self.policy.deadline_seconds
+    def restore(
+        self,
+        progress: Mapping[str, Any],
+        receipts: Mapping[str, list[Any]],
+        now: float,
+        version: int,
+        model: str,
+    ) -> None:
+        """`receipts` are those of closed rounds, oldest first."""
+        self.number, self._version, self._model_hash = progress["number"], version, model
+        self._deadline = now + self.policy.deadline_seconds
+        self._receipts.update((client, Receipt(*fields)) for client, fields in receipts.items())
+        for client, number, model_hash, start in progress["assignments"]:
+            held = Assignment(client, number, model_hash, start, self._deadline, working=True)
+            self._assignments[client] = held
+        for client, status, reason, refusal in progress["answers"]:
+            self._dropped[client] = ClientRecord(client, status, reason)
+            if refusal:
+                self._refusals[client] = self._remember(client, Receipt(*refusal))
+        if progress["open"]:
+            self.phase = "open"
 
     def ready_to_open(self, now: float) -> bool:
         """At once if the usual number of clients is there; with just a quorum, after a wait."""
         if self.phase != "waiting":
             return False
         self.presence.expire(now)
-        turnout = self._turnout()
+        turnout = self._turnout(now)
         if turnout < self.policy.quorum:
             self._quorum_since = None
             return False
@@ -72,38 +103,55 @@ class RoundMachine:
         waited = now - self._quorum_since >= self.policy.start_wait_seconds
         return turnout >= self._usual_turnout or waited
 
-    def _turnout(self) -> int:
-        return len(self.presence) + sum(client not in self.presence for client in self._assignments)
+    def connected(self, now: float) -> int:
+        """A client that is training makes no calls, and counts until it is overdue."""
+        return self.presence.count(now) + sum(
+            now < held.due and client not in self._accepted and not self.presence.has(client, now)
+            for client, held in self._assignments.items()
+        )
+
+    def _turnout(self, now: float) -> int:
+        return self.connected(now) + sum(not self.presence.has(c, now) for c in self._accepted)
 
     def open(self, now: float, version: int, model: str, weights: Mapping[str, float]) -> list[str]:
-        self._usual_turnout = min(self._turnout(), self.policy.clients_per_round)
+        self._usual_turnout = min(self._turnout(now), self.policy.clients_per_round)
         self.phase, self._quorum_since = "open", None
         self.number += 1
+        self.revision += 1
         self._version, self._model_hash = version, model
         self._deadline = now + self.policy.deadline_seconds
-        return self._assign(weights)
+        return self._assign(now, weights)
 
     def top_up(self, now: float, weights: Mapping[str, float]) -> list[str]:
         """In buffered mode, gives work to idle clients whenever too few are training."""
         if self.phase != "open" or not self.policy.buffer_size:
             return []
         self.presence.expire(now)
-        return self._assign(weights)
+        return self._assign(now, weights)
 
-    def _assign(self, weights: Mapping[str, float]) -> list[str]:
-        count = self.policy.clients_per_round
+    def _assign(self, now: float, weights: Mapping[str, float]) -> list[str]:
+        places, overdue = self.policy.clients_per_round, []
         if self.policy.buffer_size:
-            count -= len(self._assignments) - len(self._accepted)
-        if count <= 0 or self._buffer_is_full():
+            training = [h for h in self._assignments.values() if h.client_id not in self._accepted]
+            places -= len(training)
+            overdue = [held for held in training if now >= held.due and not held.lease]
+        if places + len(overdue) <= 0 or self._buffer_is_full():
             return []
         population = self.presence if self._roster is None else self._roster
         idle = (c for c in population if c not in self._assignments and c not in self._dropped)
-        selected = sample(idle, count, self.policy.seed, self.number, weights)
+        selected = sample(idle, places + len(overdue), self.policy.seed, self.number, weights)
+        for held in overdue[: max(0, len(selected) - places)]:
+            self.drop(held.client_id, held.round, "missing", "its place went to another client")
+        self.revision += len(selected)
+        due = now + self.policy.deadline_seconds
         for client in selected:
             self._assignments[client] = Assignment(
-                client, self.number, self._model_hash, self._version
+                client, self.number, self._model_hash, self._version, due
             )
         return selected
+
+    def assigned(self) -> list[str]:
+        return list(self._assignments)
 
     def awaited(self) -> list[str]:
         return sorted(self._assignments.keys() - self._accepted.keys())
@@ -111,9 +159,19 @@ class RoundMachine:
     def work_for(self, client: str) -> Assignment | None:
         return None if client in self._accepted else self._assignments.get(client)
 
-    def is_repeat(self, client: str, number: int, checksum: int) -> bool:
-        """Whether this very update was accepted before, and only its receipt was lost."""
-        return self._receipts.get(client) == (number, checksum)
+    def note_departure(self, client: str) -> None:
+        if client in self._accepted and client not in self._departed:
+            self._departed.add(client)
+            self.revision += 1
+
+    def left_behind(self) -> list[Entry]:
+        """The accepted updates that nobody would send again after a restart."""
+        return [self._accepted[client] for client in sorted(self._departed)]
+
+    def earlier_receipt(self, client: str, number: int, checksum: int) -> Receipt | None:
+        """For an upload that was judged before, whose receipt was lost."""
+        receipt = self._receipts.get(client)
+        return receipt if receipt and receipt[:2] == (number, checksum) else None
 
     def check_due(self, client: str, number: int, model_hash: str) -> None:
         held = self._assignments.get(client)
@@ -138,13 +196,22 @@ class RoundMachine:
 
     def accept(self, lease: Lease, update: Update) -> None:
         held = lease.assignment
-        record = ClientRecord(held.client_id, "accepted", reported_examples=update.examples)
-        self._accepted[held.client_id] = Entry(lease.slot, update, record)
+        self._accepted[held.client_id] = Entry(held.client_id, lease.slot, update)
         held.lease = None
-        self._receipts[held.client_id] = (held.round, update.checksum)
-        self._receipts.move_to_end(held.client_id)
-        if len(self._receipts) > _REMEMBERED_RECEIPTS:
+        self._remember(held.client_id, Receipt(held.round, update.checksum))
+
+    def refuse(self, client: str, receipt: Receipt) -> bool:
+        """Like `drop`, for an upload."""
+        if dropped := self.drop(client, receipt.round, "refused", receipt.reason):
+            self._refusals[client] = self._remember(client, receipt)
+        return dropped
+
+    def _remember(self, client: str, receipt: Receipt) -> Receipt:
+        self._receipts[client] = receipt
+        self._receipts.move_to_end(client)
+        if len(self._receipts) > REMEMBERED_RECEIPTS:
             self._receipts.popitem(last=False)
+        return receipt
 
     def drop(self, client: str, number: int, status: ClientStatus, reason: str) -> bool:
         """Ends an assignment that has no accepted update. False if there is none such."""
@@ -154,10 +221,12 @@ class RoundMachine:
         self._revoke(held)
         del self._assignments[client]
         self._dropped[client] = ClientRecord(client, status, reason)
+        self.revision += 1
         return True
 
     def expel(self, client: str, reason: str) -> None:
         """Ends a client's assignment, and discards any update that is not in a closed round."""
+        self._departed.discard(client)
         if entry := self._accepted.pop(client, None):
             heapq.heappush(self._free_slots, entry.slot)
         if held := self._assignments.get(client):
@@ -188,33 +257,36 @@ class RoundMachine:
         # Earlier rounds' stragglers hold a round up only if it cannot commit without them.
         needs_all = self.policy.buffer_size or len(self._accepted) < self.policy.quorum
         return not any(
-            client not in self._accepted and (needs_all or held.round == self.number)
+            client not in self._accepted
+            and now < held.due
+            and (needs_all or held.round == self.number)
             for client, held in self._assignments.items()
         )
 
     def close(self, now: float) -> ClosedRound:
         self.phase = "closed"
+        self.revision += 1
         for client in list(self._accepted):  # a full buffer leaves updates for later rounds
             if self.number - self._assignments[client].round > self.policy.max_staleness:
                 self.expel(client, "the update grew too stale in the buffer")
-        entries = []
+        entries, absent, receipts = [], [], self._refusals
         for client in sorted(list(self._accepted)[: self.policy.buffer_size]):
-            entry = self._accepted.pop(client)
-            entry.record.staleness = self._version - self._assignments.pop(client).version
-            entries.append(entry)
-        records = [entry.record for entry in entries]
+            entry, held = self._accepted.pop(client), self._assignments.pop(client)
+            entries.append(replace(entry, staleness=self._version - held.version))
+            receipts[client] = Receipt(held.round, entry.update.checksum)
         for client in self.awaited():
             held = self._assignments[client]
-            if held.working and self.number - held.round < self.policy.max_staleness:
-                records.append(ClientRecord(client, "pending"))
-                continue
-            self.drop(client, held.round, "missing", "no update before the round closed")
-            if held.working or now >= self._deadline:
+            may_join = held.working and self.number - held.round < self.policy.max_staleness
+            if may_join:
+                absent.append(ClientRecord(client, "pending"))
+            else:
+                self.drop(client, held.round, "missing", "no update before the round closed")
+            if now >= held.due or (held.working and not may_join):
                 self.presence.forget(client)
-        records += self._dropped.values()
-        self._dropped = {}
-        records.sort(key=lambda record: record.client_id)
-        return ClosedRound(self.number, entries, records, self.policy.shortfall(len(entries)))
+        absent += self._dropped.values()
+        self._dropped, self._refusals = {}, {}
+        self._departed &= self._accepted.keys()
+        return ClosedRound(self.number, entries, absent, receipts)
 
     def settle(self, closed: ClosedRound) -> None:
         """The closed round is on disk, so its rows may be written again."""

@@ -1,7 +1,9 @@
 """Which clients are there to be selected."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice, takewhile
 
 
 class Presence:
@@ -16,9 +18,22 @@ class Presence:
     def forget(self, client: str) -> None:
         self._last_seen.pop(client, None)
 
+    def _idle_too_long(self, now: float) -> int:
+        cutoff = now - self._idle_seconds
+        return sum(1 for _ in takewhile(lambda seen: seen < cutoff, self._last_seen.values()))
+
     def expire(self, now: float) -> None:
-        while self._last_seen and now - next(iter(self._last_seen.values())) > self._idle_seconds:
+        for _ in range(self._idle_too_long(now)):
             self._last_seen.popitem(last=False)
+
+    def at(self, now: float) -> Iterator[str]:
+        return islice(self._last_seen, self._idle_too_long(now), None)
+
+    def count(self, now: float) -> int:
+        return len(self._last_seen) - self._idle_too_long(now)
+
+    def has(self, client: str, now: float) -> bool:
+        return self._last_seen.get(client, -math.inf) >= now - self._idle_seconds
 
     def __contains__(self, client: str) -> bool:
         return client in self._last_seen

@@ -13,7 +13,7 @@ from fedserve.kernels.devices import on_device_of
 from fedserve.rules.arrays import read_updates
 from fedserve.rules.base import Outcome, RoundContext, VectorMemory
 from fedserve.rules.parameters import whole
-from fedserve.rules.registry import BUILT_IN, make_rule
+from fedserve.rules.registry import BUILT_IN, default_f, make_rule
 
 
 def aggregate(
@@ -26,10 +26,10 @@ def aggregate(
 ) -> Any:
     """Combines n updates into one: (n, d) NumPy, PyTorch or CuPy in, (d,) of the same kind out.
 
-    A list of rows works too. Arithmetic is on float32 values; the input is never changed or
-    aliased. `f`, the number of attackers to allow for, defaults to a fifth of n. `params` are
-    the rule's own and those of `explain`. A row holding NaN or infinity, an unknown parameter
-    or an n too small for the rule raises a `ValueError`.
+    A list of rows works too. The result's type is the one that holds every row, and the input
+    is never changed or aliased. `f`, the number of attackers to allow for, defaults to a fifth of
+    n, and at least 1. `params` are the rule's own and those of `explain`. A row holding NaN or
+    infinity, an unknown parameter or an n too small for the rule raises a `ValueError`.
 
     >>> aggregate([[1, 7], [2, 6], [40, -30]], rule="median")
     array([2., 6.], dtype=float32)
@@ -61,7 +61,7 @@ def explain(
         method = make_rule(rule, {"f": f, **params}, clients_per_round=n, strict=strict)
         if n < method.min_updates:
             raise ConfigError(
-                f"{method.name} with f = {n // 5 if f is None else f} needs at least "
+                f"{method.name} with f = {default_f(n) if f is None else f} needs at least "
                 f"{method.min_updates} updates, but got {n}"
             )
         if client_ids is not None and not len(client_ids) == len(set(client_ids)) == n:

@@ -1,7 +1,7 @@
-"""Turns a caller's NumPy, PyTorch or CuPy updates into float32 rows, and a result back."""
+"""Turns a caller's NumPy, PyTorch or CuPy updates into rows for the kernels, and a result back."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, UpdateMatrix, Vector
 from fedserve.kernels.devices import backend_for, is_on_gpu
+from fedserve.kernels.float64 import Float64Backend
 
 _EXPECTED = "updates must be an (n, d) array or a list of n rows of d real numbers"
 
@@ -21,26 +22,22 @@ def read_updates(updates: Any, threads: int | None) -> tuple[UpdateMatrix, Calla
         raise ConfigError(f"{_EXPECTED}, not {found}")
     if len(updates) == 0:
         raise ConfigError("there are no updates to aggregate")
-    sample = updates[0] if listed else updates
-    if listed:
-        backend, first = _float32(sample, threads)
-        rows = []
-        for index, row in enumerate(updates):
-            home, values = _float32(row, threads) if index else (backend, first)
-            if home.name != backend.name:
-                raise ConfigError(f"row {index} is on {home.name} but row 0 is on {backend.name}")
-            rows.append(values)
-            if rows[-1].ndim != 1:
-                raise ConfigError(f"{_EXPECTED}; row {index} has shape {rows[-1].shape}")
-            if len(rows[-1]) != len(rows[0]):
-                raise ConfigError(
-                    f"row {index} has {len(rows[-1])} values but row 0 has {len(rows[0])}"
-                )
-    else:
-        backend, rows = _float32(updates, threads)
+    given = list(map(_real_array, updates if listed else [updates]))
+    dtype = _common_type(given)
+    wide = isinstance(dtype, np.dtype) and dtype.itemsize >= 8
+    homes, arrays = zip(*(_for_kernels(array, wide, threads) for array in given), strict=True)
+    backend, rows = homes[0], arrays if listed else arrays[0]
+    for index, (home, row) in enumerate(zip(homes, arrays, strict=True) if listed else ()):
+        if home.name != backend.name:
+            raise ConfigError(f"row {index} is on {home.name} but row 0 is on {backend.name}")
+        if row.ndim != 1:
+            raise ConfigError(f"{_EXPECTED}; row {index} has shape {row.shape}")
+        if len(row) != len(rows[0]):
+            raise ConfigError(f"row {index} has {len(row)} values but row 0 has {len(rows[0])}")
     if len(rows[0]) == 0:
         raise ConfigError("the updates hold no values")
-    return backend.matrix(rows), lambda vector: _like(sample, vector, backend)
+    matrix = (Float64Backend(backend) if wide else backend).matrix(rows)
+    return matrix, lambda vector: _like(given, dtype, vector, backend)
 
 
 def _is_tensor(array: Any) -> bool:
@@ -48,40 +45,56 @@ def _is_tensor(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def _float32(array: Any, threads: int | None) -> tuple[Backend, Any]:
-    if _is_tensor(array) and (array.is_complex() or array.is_sparse):
-        raise ConfigError(f"{_EXPECTED}, not a complex or sparse tensor")
-    backend, adopted = backend_for(array, threads)
-    return backend, adopted if is_on_gpu(array) else _host_float32(array)
-
-
-def _host_float32(array: Any) -> Any:
+def _real_array(array: Any) -> Any:
     if _is_tensor(array):
-        array = (array if array.element_size() == 8 else array.float()).numpy(force=True)
-    if np.ma.is_masked(array):
-        raise ConfigError(f"{_EXPECTED}, with none masked")
-    try:
-        array = np.asarray(array)
-    except ValueError as error:
-        raise ConfigError(f"{_EXPECTED}: {error}") from error
+        if array.is_complex() or array.is_sparse:
+            raise ConfigError(f"{_EXPECTED}, not a complex or sparse tensor")
+        return array
+    if not is_on_gpu(array):
+        if np.ma.is_masked(array):
+            raise ConfigError(f"{_EXPECTED}, with none masked")
+        try:
+            array = np.asarray(array)
+        except ValueError as error:
+            raise ConfigError(f"{_EXPECTED}: {error}") from error
     if not np.can_cast(array.dtype, np.longdouble):
         raise ConfigError(f"{_EXPECTED}, not {array.dtype}")
-    if array.dtype == np.float32 and array.strides[-1:] == (4,) and array.flags.aligned:
-        return array
-    try:
-        with np.errstate(over="raise"):
-            return array.astype(np.float32, order="C")
-    except FloatingPointError:
-        where = (
-            f"row {np.nanargmax(np.abs(array)) // array.shape[1]}" if array.ndim == 2 else "a row"
-        )
-        raise ConfigError(f"{where} holds a value beyond float32's range of ±3.4e38") from None
+    return array
 
 
-def _like(sample: Any, vector: Vector, backend: Backend) -> Any:
-    """The vector in the caller's library and floating-point type; integers give float32."""
-    if _is_tensor(sample):
-        tensor = backend.to_torch(vector)
-        return tensor.to(sample.device, sample.dtype if sample.is_floating_point() else None)
-    dtype = getattr(sample, "dtype", vector.dtype)
-    return vector if dtype.kind in "biu" else vector.astype(dtype, copy=False)
+def _common_type(arrays: Sequence[Any]) -> Any:
+    """The floating-point type that holds them all. Integers count as float32."""
+    types = set(map(_float_type, arrays))
+    if len(types) == 1:
+        return types.pop()
+    return np.dtype(np.float64 if any(kind.itemsize >= 8 for kind in types) else np.float32)
+
+
+def _float_type(array: Any) -> Any:
+    if not _is_tensor(array):
+        return np.dtype(np.float32) if array.dtype.kind in "biu" else array.dtype
+    if not array.is_floating_point():
+        return np.dtype(np.float32)
+    name = str(array.dtype).removeprefix("torch.")
+    return np.dtype(name) if name in ("float16", "float32", "float64") else array.dtype
+
+
+def _for_kernels(array: Any, wide: bool, threads: int | None) -> tuple[Backend, Any]:
+    """As float64 if `wide`; else as float32, with contiguous rows."""
+    backend, adopted = backend_for(array, threads, wide)
+    if is_on_gpu(array):
+        return backend, adopted
+    if _is_tensor(array):
+        array = (array.double() if wide else array.float()).numpy(force=True)
+    dtype = np.dtype(np.float64 if wide else np.float32)
+    if array.dtype == dtype and array.strides[-1:] == (dtype.itemsize,) and array.flags.aligned:
+        return backend, array
+    return backend, array.astype(dtype, order="C")
+
+
+def _like(given: Sequence[Any], dtype: Any, vector: Vector, backend: Backend) -> Any:
+    """The vector in the callers' type, and as a tensor if any row was one."""
+    if tensors := [array for array in given if _is_tensor(array)]:
+        wanted = getattr(sys.modules["torch"], str(dtype).removeprefix("torch."))
+        return backend.to_torch(vector).to(tensors[0].device, wanted)
+    return vector.astype(dtype, copy=False)

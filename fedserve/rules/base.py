@@ -77,7 +77,7 @@ class RoundContext:
     vectors: VectorMemory = field(default_factory=dict[str, NDArray[np.float32]])
     """Kept if the round commits. Set new arrays; never change one in place."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """Small JSON state, changed in place. Kept whenever the rule returns."""
+    """Small JSON state, changed in place. Kept even if the round is abandoned."""
 
     def random(self) -> np.random.Generator:
         """Random numbers that depend only on the run's seed and the round."""
@@ -97,6 +97,7 @@ class Outcome:
     standing: Mapping[int, str] = field(default_factory=dict)
     """Row -> a word for how far the rule trusts that client."""
     validation_score: float | None = None
+    """The score of the model plus `update` on all of the data, which then needs no second pass."""
     candidates: Mapping[str, float | None] = field(default_factory=dict)
     """Each candidate's validation score; None if it was dropped before a full pass."""
     estimated_attackers: int | None = None
@@ -126,6 +127,11 @@ class Rule(ABC):
         """The fewest updates for which the rule's guarantee holds."""
         return 1
 
+    @property
+    def min_to_resist(self) -> int:
+        """The fewest updates among which it resists one attacker, if `min_updates` is too few."""
+        return 1
+
     @abstractmethod
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome: ...
 
@@ -133,6 +139,6 @@ class Rule(ABC):
         """Relative chances of being selected, above zero; clients left out have 1."""
         return {}
 
-    def plan(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
+    def reads(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
         """The trims and the weighted sum it will ask for, so that several rules share one read."""
         return [], None

@@ -18,6 +18,10 @@ class ClippedMean(Rule):
     name = "clipped-mean"
     reads_every_row = True
 
+    @property
+    def min_to_resist(self) -> int:
+        return 3  # for a median norm that is an honest one
+
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         norms = np.sqrt(updates.squared_norms)
         shares = example_shares(context)
@@ -36,6 +40,10 @@ class CenteredClipping(Rule):
     def __init__(self, *, tau: float | None = None, iterations: int = 1) -> None:
         self.tau = None if tau is None else number("tau", tau)
         self.iterations = whole("iterations", iterations, least=1)
+
+    @property
+    def min_to_resist(self) -> int:
+        return 3 if self.tau is None else 1
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         backend = updates.backend

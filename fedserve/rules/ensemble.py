@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.kernels.base import UpdateMatrix, Vector
+from fedserve.kernels.base import UpdateMatrix, Vector, same_values
 from fedserve.rules.base import Outcome, RoundContext, Rule, VectorMemory
 from fedserve.rules.parameters import flag
 
@@ -41,12 +41,18 @@ class Ensemble(Rule):
     def min_updates(self) -> int:
         return max(member.min_updates for member in self.members.values())
 
+    @property
+    def min_to_resist(self) -> int:
+        """One member that resists is enough, but `fedavg` and the like make no such claim."""
+        claims = [member.min_to_resist for member in self.members.values()]
+        return min((claim for claim in claims if claim > 1), default=1)
+
     def propose(self, updates: UpdateMatrix, context: RoundContext) -> dict[str, Outcome]:
         """Every member's outcome; their sorts and their mean share one read of the matrix."""
-        plans = [member.plan(updates.n, context) for member in self.members.values()]
+        reads = [member.reads(updates.n, context) for member in self.members.values()]
         updates.prefetch(
-            [trim for trims, _ in plans for trim in trims],
-            next((weights for _, weights in plans if weights is not None), None),
+            [trim for trims, _ in reads for trim in trims],
+            next((weights for _, weights in reads if weights is not None), None),
             distances=any(member.uses_distances for member in self.members.values()),
         )
         outcomes = {}
@@ -65,7 +71,9 @@ class Ensemble(Rule):
         same_as: dict[str, str] = {}
         for label, outcome in outcomes.items():
             if outcome.update is not None:
-                twins = (name for name, seen in distinct.items() if _equal(seen, outcome.update))
+                twins = (
+                    name for name, seen in distinct.items() if same_values(seen, outcome.update)
+                )
                 same_as[label] = next(twins, label)
                 distinct.setdefault(same_as[label], outcome.update)
         if not distinct:
@@ -76,7 +84,7 @@ class Ensemble(Rule):
         seed = int(context.random().integers(2**31))
         best, results = context.validator.contest(models, racing=self.racing, seed=seed)
         if results[best] == -math.inf:
-            return Outcome(None, self.name, alert="no candidate model gave finite outputs")
+            return Outcome(None, self.name, alert="no candidate model has a finite score")
         scores = {
             label: None if score == -math.inf else score
             for label, score in zip(distinct, results, strict=True)
@@ -85,11 +93,6 @@ class Ensemble(Rule):
         return replace(
             outcomes[winner],
             chosen=winner,
-            validation_score=scores[winner],
+            validation_score=None if self.racing else scores[winner],  # a race sees only a part
             candidates={label: scores[twin] for label, twin in same_as.items()},
         )
-
-
-def _equal(first: Vector, second: Vector) -> bool:
-    glance = slice(None, None, max(1, len(first) // 256))
-    return bool((first[glance] == second[glance]).all() and (first == second).all())

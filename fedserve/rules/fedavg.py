@@ -15,7 +15,7 @@ class FedAvg(Rule):
     name = "fedavg"
     reads_every_row = True
 
-    def plan(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
+    def reads(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
         return [], example_shares(context)
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:

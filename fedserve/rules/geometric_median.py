@@ -18,6 +18,10 @@ class GeometricMedian(Rule):
         self.iterations = whole("iterations", iterations, least=1)
         self.smoothing = number("smoothing", smoothing)
 
+    @property
+    def min_to_resist(self) -> int:
+        return 3
+
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         # A step shrinks the outliers' pull only by a constant factor, so a start at the plain
         # mean would never get back from 1e30: far rows are left out of the starting point.

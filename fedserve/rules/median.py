@@ -8,7 +8,11 @@ class Median(Rule):
     name = "median"
     reads_every_row = True
 
-    def plan(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
+    @property
+    def min_to_resist(self) -> int:
+        return 3  # the median of two is their mean
+
+    def reads(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
         return [(n - 1) // 2], None
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:

@@ -27,6 +27,10 @@ class NearestNeighbourMixing(Rule):
     def min_updates(self) -> int:
         return max(self.rule.min_updates, 2 * self.f + 1 if self.strict else 1)
 
+    @property
+    def min_to_resist(self) -> int:
+        return self.rule.min_to_resist
+
     def sampling_weights(self, notes: Mapping[str, Any]) -> Mapping[str, float]:
         return self.rule.sampling_weights(notes)
 

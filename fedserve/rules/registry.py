@@ -1,9 +1,7 @@
 """Builds a rule from its name and parameters."""
 
-import inspect
 import logging
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 from fedserve import plugins
@@ -39,6 +37,11 @@ def default_rule(validator: Validator | None) -> str:
     return "guard" if isinstance(validator, Trainer) else "ensemble"
 
 
+def default_f(updates: int) -> int:
+    """A fifth of the updates. Never zero, which would turn the robust rules into the plain mean."""
+    return max(1, updates // 5)
+
+
 def make_rule(
     name: str,
     params: Mapping[str, Any] | None = None,
@@ -55,7 +58,7 @@ def make_rule(
         raise ConfigError(f"rule {name!r} must be a subclass of fedserve.rules.base.Rule")
     given = dict(params or {})
     f = given.pop("f", None)
-    f = clients_per_round // 5 if f is None else whole("f", f)
+    f = default_f(clients_per_round) if f is None else whole("f", f)
     mixing = flag("nnm", given.pop("nnm", False))
     if factory is Ensemble:
         members = given.get("members", DEFAULT_MEMBERS)
@@ -65,25 +68,10 @@ def make_rule(
     return NearestNeighbourMixing(rule, f=f, strict=strict) if mixing else rule
 
 
-@cache
-def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(factory).parameters
-
-
 def _construct(
     name: str, factory: Callable[..., Any], given: dict[str, Any], shared: dict[str, Any]
 ) -> Rule:
-    declared = _parameters(factory)
-    named = {key for key, p in declared.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if not any(p.kind is p.VAR_KEYWORD for p in declared.values()):
-        for key in given:
-            if key not in named - {"strict"}:
-                raise unknown_choice(f"{name} parameter", key, named - {"strict"} | {"f", "nnm"})
-    arguments = {**given, **{key: value for key, value in shared.items() if key in named}}
-    for key in sorted(named - arguments.keys()):
-        if declared[key].default is inspect.Parameter.empty:
-            raise ConfigError(f"rule {name!r} needs the parameter {key!r}")
-    rule = factory(**arguments)
+    rule = factory(**plugins.arguments("rule", name, factory, given, shared, ("f", "nnm")))
     if not isinstance(rule, Rule):
         raise ConfigError(f"rule {name!r} must be a subclass of fedserve.rules.base.Rule")
     if not hasattr(rule, "name"):

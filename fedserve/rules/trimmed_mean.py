@@ -1,5 +1,7 @@
 """The coordinate-wise trimmed mean (Yin et al., 2018)."""
 
+import math
+
 from fedserve.kernels.base import Floats, UpdateMatrix
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.parameters import number
@@ -22,10 +24,14 @@ class TrimmedMean(Rule):
     def min_updates(self) -> int:
         return 2 * self.f + 1 if self.strict and self.fraction is None else 1
 
+    @property
+    def min_to_resist(self) -> int:
+        return math.ceil((1 - 1e-9) / self.fraction) if self.fraction else 1
+
     def _trim(self, n: int) -> int:
         return min(self.f if self.fraction is None else int(self.fraction * n + 1e-9), n // 2)
 
-    def plan(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
+    def reads(self, n: int, context: RoundContext) -> tuple[list[int], Floats | None]:
         trim = self._trim(n)
         return [trim] if n > 2 * trim else [], None
 

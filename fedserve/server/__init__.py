@@ -1,1 +1,1 @@
-"""The gRPC server, and the runs that it hosts."""
+"""A server: its gRPC services and its monitoring, around the runs that it hosts."""

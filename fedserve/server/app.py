@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
-from contextlib import AsyncExitStack
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -13,14 +15,17 @@ from fedserve.access.certificates import load_certificate
 from fedserve.access.enrolment import write_own_operator
 from fedserve.access.members import read_members
 from fedserve.config import Config
-from fedserve.errors import ConfigError
-from fedserve.server import operator
-from fedserve.server.federation import Federation
-from fedserve.server.gate import Gate
-from fedserve.server.hub import Hub
-from fedserve.server.plan import Embedding
-from fedserve.server.tls import Tls
-from fedserve.server.web import open_web
+from fedserve.errors import ConfigError, FedserveError
+from fedserve.names import some_of
+from fedserve.runs.embedding import Embedding
+from fedserve.runs.host import RunHost
+from fedserve.server.monitor.roundlog import log_round
+from fedserve.server.monitor.status import ServerStatus
+from fedserve.server.rpc import operator
+from fedserve.server.rpc.authentication import Authenticator
+from fedserve.server.rpc.calls import Calls
+from fedserve.server.rpc.federation import Federation
+from fedserve.server.rpc.tls import Tls
 from fedserve.store.directory import lock
 from fedserve.wire.addresses import is_loopback, split_address
 from fedserve.wire.options import SERVER_OPTIONS, SERVICE
@@ -28,61 +33,48 @@ from fedserve.wire.options import SERVER_OPTIONS, SERVICE
 log = logging.getLogger("fedserve")
 
 DRAIN_SECONDS = 10
-_FAREWELL_SECONDS = 10
 _SWEEP_SECONDS = 0.2
 _RENEWAL_CHECK_SECONDS = 3600
 
 
 class App:
-    def __init__(self, config: Config, embedding: Embedding | None = None) -> None:
+    def __init__(
+        self, config: Config, embedding: Embedding | None = None, exits_when_done: bool = False
+    ) -> None:
         self.config = config
-        self.address = config.server.listen
-        self.http_url: str | None = None
-        self.hub = Hub(config)
-        self._embedding = embedding or Embedding()
+        self.status = ServerStatus(config.server.listen, time.time())
+        self.host = RunHost(config)
+        self.host.listeners.append(log_round)
+        self._embedding, self._exits_when_done = embedding or Embedding(), exits_when_done
+        self._refused_calls: Counter[str] = Counter()
         self._teardown = AsyncExitStack()
 
     async def start(self) -> None:
         async with AsyncExitStack() as stack:
-            settings, hub = self.config.server, self.hub
-            stack.enter_context(lock(settings.state_dir))
-            tls = self._security()
-            gate = Gate(hub, secure=tls is not None)
-            stack.push_async_callback(hub.close)
-            await hub.start(self._embedding)
-
-            server = grpc.aio.server(options=SERVER_OPTIONS)
-            server.add_generic_rpc_handlers([Federation(hub, gate).handler()])
-            operator.Operator(hub, gate).add_to(server)
-            checks = health.aio.HealthServicer()
-            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-            for name in (SERVICE, operator.SERVICE):
-                await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-            reflection.enable_server_reflection(
-                (SERVICE, operator.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server
-            )
-            if web := open_web(hub, settings.listen):
-                stack.callback(web.close)
-                self.http_url = web.url
-            self._bind(server, tls)
-            hub.facts.update(address=self.address, http=self.http_url, started_at=time.time())
-            _note_security(hub, gate, tls)
-            write_own_operator(settings.state_dir, self.address, tls.certificate if tls else None)
+            stack.enter_context(lock(self.config.server.state_dir))
+            self._tls = tls = self._security()
+            self._authenticator = Authenticator(self.host, secure=tls is not None)
+            stack.push_async_callback(self.host.close)
+            await self.host.start(self._embedding)
+            server, checks = await self._services()
+            if self.config.server.http is not False:
+                await self._open_web(stack)
+            self._bind(server)
+            self._note_security()
+            problem = self._write_operator_file()
             await server.start()
-            stack.callback(asyncio.create_task(self._keep_house(gate, tls)).cancel)
+            stack.callback(asyncio.create_task(self._keep_house(problem is not None)).cancel)
             stack.push_async_callback(server.stop, DRAIN_SECONDS)
             stack.push_async_callback(checks.enter_graceful_shutdown)
-            stack.callback(hub.begin_drain)
-            if web:
-                log.info("dashboard on %s, metrics on %s/metrics", web.url, web.url)
-            admitted = "enrolled sites" if gate.needs_token else "any client on this machine"
-            transport = "TLS" if tls else "plaintext"
-            log.info("listening on %s (%s, for %s)", self.address, transport, admitted)
+            stack.callback(self.host.begin_drain)
+            if problem:
+                log.error("commands cannot reach this server until it can write: %s", problem)
+            self._announce()
             self._teardown = stack.pop_all()
 
     def _security(self) -> Tls | None:
         """A server that has a certificate always uses it. Off loopback, it must have one."""
-        state_dir, (host, _) = self.config.server.state_dir, split_address(self.address)
+        state_dir, (host, _) = self.config.server.state_dir, split_address(self.status.address)
         certificate, members = load_certificate(state_dir), read_members(state_dir)
         if not is_loopback(host):
             missing = [] if certificate else ["`fedserve certify HOST`"]
@@ -95,46 +87,118 @@ class App:
                 )
         return Tls(state_dir, certificate) if certificate else None
 
-    def _bind(self, server: grpc.aio.Server, tls: Tls | None) -> None:
+    async def _services(self) -> tuple[grpc.aio.Server, health.aio.HealthServicer]:
+        authenticator, limits = self._authenticator, self.config.server.limits
+        sites, operators = (
+            Calls(authenticator, role, limits, self._refused_calls) for role in ("site", "operator")
+        )
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        federation = Federation(authenticator, limits, self._exits_when_done)
+        server.add_generic_rpc_handlers([federation.handler(sites)])
+        operator.Operator(self.host, authenticator, self.status).add_to(server, operators)
+        checks = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        for name in (SERVICE, operator.SERVICE):
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection(
+            (SERVICE, operator.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+        )
+        return server, checks
+
+    async def _open_web(self, stack: AsyncExitStack) -> None:
+        from fedserve.server.monitor.metrics import Metrics
+        from fedserve.server.monitor.web import Web
+
+        metrics = Metrics(self.host, self.status, self._refused_calls)
+        web = Web(self.host, self.status, metrics, self._authenticator.may_view)
+        self.status.http = await web.open()
+        stack.push_async_callback(web.close)
+
+    def _bind(self, server: grpc.aio.Server) -> None:
         listen = self.config.server.listen
         try:
-            if tls:
-                port = server.add_secure_port(listen, tls.credentials())
+            if self._tls:
+                port = server.add_secure_port(listen, self._tls.credentials())
             else:
                 port = server.add_insecure_port(listen)
         except RuntimeError:
             raise ConfigError(f"cannot listen on {listen}: is it in use?") from None
-        self.address = f"{split_address(listen)[0]}:{port}"
+        self.status.address = f"{split_address(listen)[0]}:{port}"
 
-    async def _keep_house(self, gate: Gate, tls: Tls | None) -> None:
-        renewal_check = time.monotonic() + _RENEWAL_CHECK_SECONDS
+    def _write_operator_file(self) -> OSError | None:
+        """A full disk must not keep the server from starting."""
+        certificate = self._tls.certificate if self._tls else None
+        try:
+            token = write_own_operator(
+                self.config.server.state_dir, self.status.address, certificate
+            )
+        except OSError as error:
+            return error
+        self._authenticator.sign_passes_with(token)
+        return None
+
+    def _announce(self) -> None:
+        status = self.status
+        if status.http:
+            way_in = " (`fedserve dashboard` lets you in)" if status.enrolled_only else ""
+            log.info("dashboard on %s%s, metrics on %s/metrics", status.http, way_in, status.http)
+            http = self.config.server.http
+            if http and not is_loopback(split_address(http)[0]):
+                log.warning("HTTP on %s has no TLS: whoever is on its network can read it", http)
+        admitted = "enrolled sites" if status.enrolled_only else "any client on this machine"
+        transport = "TLS" if status.tls else "plaintext"
+        log.info("listening on %s (%s, for %s)", status.address, transport, admitted)
+
+    def _note_security(self) -> None:
+        self.status.tls = self._tls is not None
+        self.status.enrolled_only = self._authenticator.needs_token
+        if self._tls:
+            self.status.certificate_expires = self._tls.certificate.expires.timestamp()
+
+    async def _keep_house(self, operator_file_is_due: bool) -> None:
+        tls, renewal_check = self._tls, time.monotonic() + _RENEWAL_CHECK_SECONDS
         while True:
-            gate.sweep()
+            self._authenticator.sweep()
             if tls:
                 tls.reload()
             if tls and time.monotonic() >= renewal_check:
                 renewal_check += _RENEWAL_CHECK_SECONDS
                 await asyncio.to_thread(tls.renew_if_due)
-            _note_security(self.hub, gate, tls)
+            if operator_file_is_due:
+                with suppress(FedserveError):
+                    operator_file_is_due = self._write_operator_file() is not None
+            self._note_security()
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def stop(self) -> None:
         """Lets transfers under way finish, and commits any round that they complete."""
         await self._teardown.aclose()
 
+    def is_done(self) -> bool:
+        """Whether no run is likely to go on without its operator."""
+        runs = self.host.runs.values()
+        return all(run.over or run.awaits_operator or run.state == "stalled" for run in runs)
+
+    def expects_sites(self) -> bool:
+        return any(run.expects_sites() for run in self.host.runs.values())
+
     async def wait_until_done(self) -> None:
-        """Until every run is over or has failed, and the clients have had time to hear of it."""
-        runs = self.hub.runs.values()
-        while not all(run.over or run.awaits_operator for run in runs):
-            await asyncio.sleep(0.05)
-        farewell = time.monotonic() + _FAREWELL_SECONDS
-        while time.monotonic() < farewell and any(run.live[0].presence for run in runs if run.over):
+        while not self.is_done():
             await asyncio.sleep(0.05)
 
+    async def wait_for_sites(self, seconds: float = math.inf) -> None:
+        """Until each site of a run that is over has the final model, or has had its time."""
+        runs, started, told = self.host.runs.values(), time.monotonic(), False
+        while time.monotonic() - started < seconds and self.expects_sites():
+            if not told and time.monotonic() - started > 1:
+                told = True
+                for run in runs:
+                    if run.over and (names := run.expected_sites()):
+                        waiting = "waiting for %s to fetch the final model, for at most %.0f s"
+                        log.info(waiting, some_of(names), min(seconds, run.longest_farewell))
+            await asyncio.sleep(0.05)
 
-def _note_security(hub: Hub, gate: Gate, tls: Tls | None) -> None:
-    hub.facts.update(
-        tls=tls is not None,
-        enrolled_only=gate.needs_token,
-        certificate_expires=tls.certificate.expires.timestamp() if tls else None,
-    )
+    def raise_for_trouble(self) -> None:
+        for run in self.host.runs.values():
+            if run.state in ("failed", "stalled"):
+                raise FedserveError(f"run {run.name} {run.state}: {run.error}")

@@ -14,17 +14,18 @@ from typing import Any, Self, TypeVar
 from numpy.typing import NDArray
 
 from fedserve.config import Config, RunConfig, ServerConfig
-from fedserve.errors import ConfigError, FedserveError
 from fedserve.history import RoundRecord
 from fedserve.kernels.base import Backend
+from fedserve.runs.embedding import Embedding
+from fedserve.runs.run import Run
 from fedserve.server.app import App
-from fedserve.server.plan import Embedding
-from fedserve.server.run import Run
 from fedserve.store.disk import Disk
 from fedserve.store.reader import RunReader
 from fedserve.tasks.task import Task
 
 T = TypeVar("T")
+
+_FAREWELL_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -85,21 +86,21 @@ class Server:
 
     @property
     def _run(self) -> Run:
-        return self.app.hub.runs[self._run_config.name]
+        return self.app.host.runs[self._run_config.name]
 
     @property
     def address(self) -> str:
-        return self.app.address
+        return self.app.status.address
 
     @property
     def state_dir(self) -> Path:
         return self.app.config.server.state_dir
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until the run is over. Raises if it fails, and `TimeoutError` after `timeout` seconds."""
+        """Until the run is over. Raises if it fails or stalls, or `timeout` seconds pass."""
         self._call(asyncio.wait_for(self.app.wait_until_done(), timeout))
-        if self._run.state == "failed":
-            raise FedserveError(f"the run failed: {self._run.error}")
+        self._call(self.app.wait_for_sites(_FAREWELL_SECONDS))
+        self.app.raise_for_trouble()
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """The latest committed model."""
@@ -111,15 +112,8 @@ class Server:
             return list(stored.history())
 
     def open_round(self) -> OpenRound:
-        self._expect_phase("waiting")
-        selected = self._call(self._run.open_round())
-        return OpenRound(self._run.live[0].number, selected)
+        return OpenRound(*self._call(self._run.open_round()))
 
     def close_round(self) -> RoundRecord:
         """The deadline strikes."""
-        self._expect_phase("open")
         return self._call(self._run.close_round())
-
-    def _expect_phase(self, phase: str) -> None:
-        if not self._embedding.stepped or self._run.over or self._run.live[0].phase != phase:
-            raise ConfigError("open_round and close_round take turns, in a running stepped server")

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 from contextlib import suppress
 
 from fedserve.config import Config
-from fedserve.errors import FedserveError
+from fedserve.seeding import claim_process
 from fedserve.server.allocator import collect_garbage, keep_freed_memory
 from fedserve.server.app import App
 
@@ -29,19 +30,33 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, begin_shutdown)
-    app = App(config)
+    os.register_at_fork(after_in_child=_stop_listening_for_signals)
+    claim_process()
+    app = App(config, exits_when_done=exit_when_done)
     await app.start()
     gc.collect()
     gc.freeze()  # else each full collection walks all of torch, and calls wait for it
     collector = asyncio.create_task(collect_garbage())
     endings: list[asyncio.Task[object]] = [asyncio.create_task(signalled.wait())]
     if exit_when_done:
-        endings.append(asyncio.create_task(app.wait_until_done()))
+        endings.append(asyncio.create_task(_done(app)))
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     for ending in endings:
         ending.cancel()
     await app.stop()
     collector.cancel()
-    for run in app.hub.runs.values():
-        if exit_when_done and run.state == "failed":
-            raise FedserveError(f"run {run.name} failed: {run.error}")
+    if exit_when_done:
+        app.raise_for_trouble()
+
+
+async def _done(app: App) -> None:
+    while not app.is_done() or app.expects_sites():  # the operator may resume a run meanwhile
+        await app.wait_until_done()
+        await app.wait_for_sites()
+
+
+def _stop_listening_for_signals() -> None:
+    """Else a signal to a process that the task has forked would shut the server down."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,19 +1,14 @@
 """Named arrays in a safetensors file, which has no checksum of its own."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import xxhash
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from fedserve.errors import StateError
-from fedserve.tensors import access  # noqa: F401  (teaches NumPy the name "bfloat16")
+from fedserve.tensors.state import Arrays
 from fedserve.wire.chunks import as_bytes
-
-Arrays = Mapping[str, NDArray[Any]]
 
 
 class DamagedFile(StateError):

@@ -1,28 +1,34 @@
 """A run's SQLite file. SQLite has no checksums of its own, so every row is covered by one."""
 
 import json
-import os
+import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import xxhash
 
-from fedserve.errors import StateError
+from fedserve.errors import DiskError, StateError
+from fedserve.files import fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Table = Literal["facts", "rounds", "checkpoints"]
+Table = Literal["facts", "rounds", "checkpoints", "receipts"]
 Key = str | int
 
+RECEIPTS_TABLE = (
+    "CREATE TABLE receipts (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum TEXT NOT NULL)"
+)
 _SCHEMA = f"""
 BEGIN;
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum TEXT NOT NULL);
 CREATE TABLE rounds (key INTEGER PRIMARY KEY, value TEXT NOT NULL, checksum TEXT NOT NULL);
 CREATE TABLE checkpoints (key INTEGER PRIMARY KEY, value TEXT NOT NULL, checksum TEXT NOT NULL);
+{RECEIPTS_TABLE};
 CREATE TABLE blobs (
     key TEXT NOT NULL, round INTEGER NOT NULL, superseded INTEGER,
     file TEXT NOT NULL, checksum TEXT NOT NULL, PRIMARY KEY (key, round)
@@ -40,31 +46,92 @@ def create_database(path: Path) -> None:
         connection.executescript(_SCHEMA)
 
 
+@contextmanager
+def disk_errors(place: Path) -> Iterator[None]:
+    """Around the store's own work, so that a task's missing file is not taken for a full disk."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        raise DiskError(f"cannot use {place}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise StateError(f"cannot use {place}: {error}") from error
+
+
 def _row_checksum(key: Key, text: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{key}\0{text}".encode())
 
 
 class Database:
-    """Damage raises `StateError`. Trouble that may pass, such as a full disk, is left as it is."""
+    """Changes no file, and needs no space, until `start_writing`.
+
+    A connection that may write copies the log into the database when it closes, and deletes the
+    log, with whatever lay behind a damaged frame. Damage raises `StateError`. Trouble that may
+    pass, such as a full disk, is left as it is.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path = path.resolve()
-        # Even a reader makes files beside the database, unless told that nothing can change it.
-        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-        address = f"{path.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+        self.path = path.resolve()
+        self._log, self._index = (Path(f"{self.path}-{ending}") for ending in ("wal", "shm"))
+        self._opened = ExitStack()
+        self._unlocked_at: object = None
+        """How the files looked when they were opened, if SQLite takes no locks on them."""
+        self.writing = False
+        self._open()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def start_writing(self) -> None:
+        if not self.writing:
+            self.writing = True
+            self._open()
+
+    def _open(self) -> None:
+        looks = self._looks()
         try:
-            self.connection = sqlite3.connect(
-                address, uri=True, timeout=60, isolation_level=None, check_same_thread=False
-            )
-            self.connection.text_factory = lambda data: data.decode(errors="replace")
-            try:
-                self._check_format()
-                self.run(f"PRAGMA cache_size = -{_CACHE_KIB}")
-            except BaseException:
-                self.connection.close()
+            self._connect(looks)
+        except StateError:
+            if self.writing or looks == self._looks():
                 raise
-        except sqlite3.Error as error:
-            raise StateError(f"cannot open {path}: {error}") from error
+            self._connect(self._looks())  # a server started or stopped at that very moment
+
+    def _connect(self, looks: object) -> None:
+        self.close()
+        self._unlocked_at = None
+        with disk_errors(self.path), ExitStack() as stack:
+            if self.path.stat().st_size == 0:  # SQLite would delete its log
+                raise self.damaged("it is empty")
+            path, options = self.path, "mode=ro&readonly_shm=1"
+            if self.writing:
+                options = "mode=rw"
+            elif not self._log.exists():
+                options = "immutable=1"
+            elif not self._index.exists():  # which SQLite must be able to make
+                scratch = stack.enter_context(TemporaryDirectory(prefix="fedserve-"))
+                shutil.copy(self._log, scratch)
+                path, options = Path(shutil.copy(self.path, scratch)), "mode=ro"
+            self.connection = sqlite3.connect(
+                f"{path.as_uri()}?{options}",
+                uri=True,
+                timeout=60,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+            stack.callback(self.connection.close)
+            self.connection.text_factory = lambda data: data.decode(errors="replace")
+            self._check_format()
+            for pragma in (f"cache_size = -{_CACHE_KIB}", "fullfsync = ON", "temp_store = MEMORY"):
+                self.run(f"PRAGMA {pragma}")
+            self._unlocked_at = looks if options in ("immutable=1", "mode=ro") else None
+            self._opened = stack.pop_all()
+
+    def _looks(self) -> object:
+        return fingerprint(self.path), fingerprint(self._log)
+
+    def _keep_up(self) -> None:
+        """A server may have started since the files were opened without locks."""
+        if self._unlocked_at and self._unlocked_at != self._looks():
+            self._open()
 
     def _check_format(self) -> None:
         [(found,)] = self.run("PRAGMA user_version")
@@ -73,13 +140,16 @@ class Database:
                 f"{self.path} has format {found}, but this release reads up to {FORMAT_VERSION}; "
                 "upgrade fedserve"
             )
-        if found != FORMAT_VERSION:
+        if found < 1:
             raise self.damaged("it has no format version")
+        self.version: int = found
 
     def damaged(self, sign: str) -> StateError:
         return StateError(f"{self.path} is damaged ({sign}); restore the run from a backup")
 
     def run(self, statement: str, *values: object) -> list[Any]:
+        if not self.connection.in_transaction:
+            self._keep_up()
         try:
             return self.connection.execute(statement, values).fetchall()
         except UnicodeDecodeError as error:  # SQLite's message quotes the damaged bytes

@@ -1,6 +1,5 @@
 """Every operation that changes the disk. Tests replace it to inject faults and lose power."""
 
-import os
 import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
+
+from fedserve import files
 
 
 class Disk:
@@ -24,11 +25,7 @@ class Disk:
 
     def sync(self, path: Path) -> None:
         """For a file or a directory."""
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        files.sync(path)
 
     def rename(self, source: Path, target: Path) -> None:
         source.replace(target)

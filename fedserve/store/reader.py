@@ -1,4 +1,4 @@
-"""Reads a stored run. Safe beside a running server, from any thread or process."""
+"""Reads a stored run. It changes no file, and is safe beside a running server."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,9 @@ import xxhash
 from fedserve.errors import StateError
 from fedserve.history import RoundRecord
 from fedserve.store.blobs import Arrays, DamagedFile, read_checked
-from fedserve.store.database import Database
+from fedserve.store.database import Database, disk_errors
 from fedserve.store.directory import DATABASE
+from fedserve.store.migrations import upgraded_fact
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 
@@ -50,7 +51,7 @@ class RunReader:
         self._db = Database(folder / DATABASE)
 
     def close(self) -> None:
-        self._db.connection.close()
+        self._db.close()
 
     def __enter__(self) -> Self:
         return self
@@ -58,13 +59,20 @@ class RunReader:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self.close()
         if isinstance(error, sqlite3.DatabaseError):
-            raise StateError(f"cannot use {self._db.path}: {error}") from error
+            with disk_errors(self._db.path):
+                raise error
 
     def fact(self, key: str) -> Any:
         """One of: config, meaning, layout, origin, state, progress, notes."""
         if not (rows := self._db.select("facts", "WHERE key = ?", key)):
             raise self._db.damaged(f"the fact {key!r} is missing")
-        return rows[0][1]
+        return upgraded_fact(key, rows[0][1], self._db.version)
+
+    def receipts(self, last: int) -> dict[str, Any]:
+        """What each client was told of its latest upload in a closed round; oldest first."""
+        if self._db.version == 1:
+            return {}
+        return dict(reversed(self._db.select("receipts", "ORDER BY rowid DESC LIMIT ?", last)))
 
     def history(self, after: int = 0, last: int | None = None) -> Iterator[RoundRecord]:
         """In order, the rounds later than `after`; at most the `last` ones."""

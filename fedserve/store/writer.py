@@ -10,6 +10,8 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,21 +21,35 @@ from fedserve.store.blobs import Arrays, DamagedFile, checksum
 from fedserve.store.database import FORMAT_VERSION, create_database
 from fedserve.store.directory import DATABASE
 from fedserve.store.disk import Disk
+from fedserve.store.held import HeldUpdates
+from fedserve.store.migrations import migrate
 from fedserve.store.reader import Checkpoint, RunReader, StoredFile, manifest
+from fedserve.store.retention import Retention
 
 _FILE_NAME = re.compile(r"(\d{8,})-\w+-\d+\.safetensors")
 
 
+@dataclass(frozen=True)
+class Closing:
+    """What is stored of a round, whether or not it commits."""
+
+    record: RoundRecord
+    progress: Mapping[str, Any]
+    receipts: Mapping[str, Any]
+
+
 def _progress_at(number: int) -> dict[str, Any]:
-    return {"number": number, "open": False, "assignments": []}
+    return {"number": number, "open": False, "assignments": [], "answers": [], "held": {}}
 
 
 class RunWriter(RunReader):
-    """Call `recover` before adding rounds."""
+    """Call `recover` before adding rounds. No file changes until something is written."""
 
     def __init__(self, folder: Path, disk: Disk | None = None) -> None:
         super().__init__(folder)
         self._disk = disk or Disk()
+        self.held = HeldUpdates(folder, self._disk)
+        self._kept: dict[int, dict[str, int]] = {}
 
     @classmethod
     def create(
@@ -60,17 +76,22 @@ class RunWriter(RunReader):
 
     @contextmanager
     def _transaction(self, durable: bool = True) -> Iterator[None]:
+        self._db.start_writing()
         self._db.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
         self._db.run("BEGIN IMMEDIATE")
         try:
+            if self._db.version < FORMAT_VERSION:
+                migrate(self._db)
             yield
             self._disk.commit(self._db.connection)
+            self._db.version = FORMAT_VERSION
         finally:
             self._db.connection.rollback()
 
     def set_facts(self, **facts: Any) -> None:
-        with self._transaction():
-            self._db.put_facts(facts)
+        if any(self.fact(key) != value for key, value in facts.items()):  # the disk may be full
+            with self._transaction():
+                self._db.put_facts(facts)
 
     def save_progress(self, progress: Mapping[str, Any]) -> None:
         """Survives a crash without a sync. A power cut may lose it: the round then opens anew."""
@@ -95,30 +116,47 @@ class RunWriter(RunReader):
         return staged
 
     def commit(
-        self,
-        record: RoundRecord,
-        progress: Mapping[str, Any],
-        checkpoint: Checkpoint,
-        staged: list[StoredFile],
-        keep: int,
+        self, closing: Closing, checkpoint: Checkpoint, staged: list[StoredFile], keep: Retention
     ) -> None:
         with self._transaction():
-            self._add_round(record, progress, checkpoint.notes)
-            self._add_checkpoint(checkpoint, staged, self._checkpoint_row(None)[1]["manifest"])
-            oldest = self.kept_rounds()[-keep:][0]
-            self._db.run("DELETE FROM checkpoints WHERE key < ?", oldest)
-            unused = self._take_files("superseded <= ?", oldest)
+            self._add_round(closing, checkpoint.notes)
+            previous = self._summary(self.kept_rounds()[-1])
+            self._add_checkpoint(checkpoint, staged, previous["manifest"])
+            unused = self._thin_out(keep, checkpoint.version)
         self._remove(unused)
 
-    def abandon(self, record: RoundRecord, progress: Mapping[str, Any], notes: Any) -> None:
+    def abandon(self, closing: Closing, notes: Any) -> None:
         with self._transaction():
-            self._add_round(record, progress, notes)
+            self._add_round(closing, notes)
 
-    def _add_round(self, record: RoundRecord, progress: Mapping[str, Any], notes: Any) -> None:
-        if self._db.run("SELECT 1 FROM rounds WHERE key >= ?", record.number):
-            raise StateError(f"round {record.number} of {self.folder} has been closed already")
-        self._db.put("rounds", record.number, record.to_json())
-        self._db.put_facts({"progress": progress, "notes": notes})
+    def _add_round(self, closing: Closing, notes: Any) -> None:
+        number = closing.record.number
+        if self._db.run("SELECT 1 FROM rounds WHERE key >= ?", number):
+            raise StateError(f"round {number} of {self.folder} has been closed already")
+        self._db.put("rounds", number, closing.record.to_json())
+        self._db.put_facts({"progress": closing.progress, "notes": notes})
+        for client, receipt in closing.receipts.items():
+            self._db.put("receipts", client, json.dumps(receipt))
+
+    def _summary(self, number: int) -> dict[str, int]:
+        """A checkpoint's row, read once: its notes may be long."""
+        if number not in self._kept:
+            fields = self._checkpoint_row(number)[1]
+            self._kept[number] = {key: fields[key] for key in ("version", "manifest")}
+        return self._kept[number]
+
+    def _thin_out(self, keep: Retention, newest: int) -> list[str]:
+        """Drops the checkpoints that `keep` does not want. Returns the files left unused."""
+        unused, older, kept = [], -1, self.kept_rounds()
+        for number, newer in pairwise(kept):
+            if keep.wants(self._summary(number)["version"], newest):
+                older = number
+                continue
+            self._db.run("DELETE FROM checkpoints WHERE key = ?", number)
+            del self._kept[number]
+            between = "superseded > ?1 AND superseded <= ?2 AND round > ?1"
+            unused += self._take_files(between, older, newer)
+        return unused
 
     def _add_checkpoint(
         self, checkpoint: Checkpoint, staged: list[StoredFile], previous_manifest: int
@@ -137,9 +175,9 @@ class RunWriter(RunReader):
         }
         self._db.put("checkpoints", number, json.dumps(fields))
 
-    def _take_files(self, condition: str, number: int) -> list[str]:
-        rows = self._db.run(f"SELECT file FROM blobs WHERE {condition}", number)
-        self._db.run(f"DELETE FROM blobs WHERE {condition}", number)
+    def _take_files(self, condition: str, *values: int) -> list[str]:
+        rows = self._db.run(f"SELECT file FROM blobs WHERE {condition}", *values)
+        self._db.run(f"DELETE FROM blobs WHERE {condition}", *values)
         return [name for (name,) in rows]
 
     def _remove(self, names: Iterable[str]) -> None:
@@ -214,7 +252,7 @@ class RunWriter(RunReader):
         if (newest := max((int(name[1]) for name in names if name), default=0)) > known + 1:
             raise self._db.damaged(
                 f"it ends at round {known}, but there are files of round {newest}; "
-                f"was it copied without {DATABASE}-wal?"
+                f"is {DATABASE}-wal missing or damaged?"
             )
 
     def _sync_location(self) -> None:

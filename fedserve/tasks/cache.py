@@ -5,12 +5,13 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pooch
 from numpy.typing import NDArray
+
+from fedserve.files import replacing
 
 log = logging.getLogger("fedserve")
 
@@ -32,9 +33,8 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
     arrays = compute()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # the data may be private
-        with TemporaryDirectory(dir=path.parent) as scratch:
-            np.savez(partial := Path(scratch) / path.name, **arrays)  # type: ignore[arg-type]
-            partial.replace(path)
+        with replacing(path) as draft:
+            np.savez(draft, **arrays)  # type: ignore[arg-type]
     except OSError as error:
         log.warning("cannot cache %s data in %s: %s", kind, path.parent, error.strerror)
     return arrays

@@ -2,14 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fedserve import plugins
-from fedserve.errors import ConfigError, unknown_choice
-from fedserve.tasks.seeding import seeded
+from fedserve.errors import ConfigError
+from fedserve.seeding import seeded
 from fedserve.tasks.task import Task
 
 BUILT_IN = {
@@ -28,7 +28,10 @@ def load_task(name: str, params: Mapping[str, Any] | None = None, seed: int = 0)
     factory = plugins.load("task", name, BUILT_IN)
     if not callable(factory):
         raise ConfigError(f"task {name!r} must be a function that returns a fedserve.Task")
-    arguments = _arguments(name, factory, params or {}, seed)
+    arguments = plugins.arguments("task", name, factory, params or {}, {"seed": seed})
+    for key, parameter in plugins.parameters(factory).items():
+        if key in (params or {}):
+            arguments[key] = _converted(name, parameter, arguments[key])
     had_torch = "torch" in sys.modules
     with seeded(seed):
         task = factory(**arguments)
@@ -37,27 +40,6 @@ def load_task(name: str, params: Mapping[str, Any] | None = None, seed: int = 0)
     if not isinstance(task, Task):
         raise ConfigError(f"task {name!r} returned {type(task).__name__}, not a fedserve.Task")
     return task
-
-
-def _arguments(
-    name: str, factory: Callable[..., Any], params: Mapping[str, Any], seed: int
-) -> dict[str, Any]:
-    declared = inspect.signature(factory).parameters.values()
-    named = {p.name: p for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in declared)
-    arguments: dict[str, Any] = {"seed": seed} if "seed" in named else {}
-    named.pop("seed", None)
-    for key, value in params.items():
-        if key in named:
-            arguments[key] = _converted(name, named[key], value)
-        elif takes_any and key != "seed":
-            arguments[key] = value
-        else:
-            raise unknown_choice(f"{name} parameter", key, named)
-    for key, parameter in named.items():
-        if parameter.default is parameter.empty and key not in arguments:
-            raise ConfigError(f"task {name!r} needs the parameter {key!r}")
-    return arguments
 
 
 def _converted(name: str, parameter: inspect.Parameter, value: Any) -> Any:

@@ -5,14 +5,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from fedserve.errors import ConfigError
-from fedserve.tensors.access import (
+from fedserve.tensors.layout import Layout, Role, TensorSpec
+from fedserve.tensors.named import (
     FLOAT_DTYPES,
     INTEGER_DTYPES,
     dtype_name,
     is_torch,
     named_tensors,
 )
-from fedserve.tensors.layout import Layout, Role, TensorSpec
 
 # A weights file or a dict does not say which tensors are buffers; these names always are.
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.tensors.access import as_numpy, named_tensors
 from fedserve.tensors.layout import Layout
+from fedserve.tensors.named import as_numpy, named_tensors
 from fedserve.tensors.state import Arrays
 
 

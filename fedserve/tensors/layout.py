@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fedserve.errors import UpdateRefused
-from fedserve.tensors.access import FLOAT_DTYPES, INTEGER_DTYPES, dtype_name
+from fedserve.tensors.named import FLOAT_DTYPES, INTEGER_DTYPES, dtype_name
 
 Role = Literal["parameter", "buffer", "integer", "frozen"]
 ROLES: tuple[Role, ...] = ("parameter", "buffer", "integer", "frozen")
@@ -42,6 +42,11 @@ class TensorSpec:
     @property
     def is_variance(self) -> bool:
         return self.role == "buffer" and self.name.endswith(("_var", "variance", ".var"))
+
+    @property
+    def counts_batches(self) -> bool:
+        """BatchNorm's counter, which training divides by and evaluation never reads."""
+        return self.role == "integer" and self.name.endswith("num_batches_tracked")
 
 
 def _spans(specs: Iterable[TensorSpec]) -> Iterator[tuple[TensorSpec, slice]]:

@@ -1,14 +1,14 @@
 """The server's copy of the model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.tensors.access import as_numpy, named_tensors
-from fedserve.tensors.layout import Layout
+from fedserve.tensors.layout import Layout, TensorSpec
+from fedserve.tensors.named import as_numpy, named_tensors
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -57,7 +57,7 @@ class ModelState:
             tensors.update(dict.fromkeys(spec.names, self.frozen[spec.name]))
         return tensors
 
-    def stepped(self, step: NDArray[np.float32], integers: NDArray[np.int64] | None = None) -> Self:
+    def stepped(self, step: NDArray[np.float32]) -> Self:
         """The model after adding `step`. A variance that would go negative keeps its value."""
         doubles = {}
         with np.errstate(over="ignore", invalid="ignore"):
@@ -72,8 +72,15 @@ class ModelState:
                     np.copyto(after, before, where=after < 0)
                 if spec.dtype == "float64":
                     floats[span] = after
-        integers = self.integers if integers is None else integers
-        return replace(self, floats=floats, doubles=doubles, integers=integers)
+        return replace(self, floats=floats, doubles=doubles)
+
+    def with_integers(self, values: NDArray[np.int64], specs: Collection[TensorSpec]) -> Self:
+        """Takes these tensors from `values`. A count of batches is never made negative."""
+        integers, wanted = self.integers.copy(), set(specs)
+        for spec, span in self.layout.integers:
+            if spec in wanted and not (spec.counts_batches and (values[span] < 0).any()):
+                integers[span] = values[span]
+        return replace(self, integers=integers)
 
     def non_finite_tensor(self) -> str | None:
         """The first trained tensor that is not finite, in its master copy or in its own dtype."""

@@ -34,7 +34,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order")
+    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class DescribeResponse(_message.Message):
     UPDATE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     DECLARED_ORDER_FIELD_NUMBER: _ClassVar[int]
+    EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     layout_hash: str
@@ -49,7 +50,8 @@ class DescribeResponse(_message.Message):
     update_dtype: str
     config_json: str
     declared_order: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ...) -> None: ...
+    exit_after_seconds: float
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ...) -> None: ...
 
 class PollRequest(_message.Message):
     __slots__ = ("caller",)
@@ -58,12 +60,14 @@ class PollRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("assignment", "finished")
+    __slots__ = ("assignment", "finished", "exit_after_seconds")
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     assignment: Assignment
     finished: Finished
-    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ...) -> None: ...
+    exit_after_seconds: float
+    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., exit_after_seconds: _Optional[float] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("round", "model_hash")
@@ -144,13 +148,19 @@ class DeclineResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class LeaveRequest(_message.Message):
-    __slots__ = ("caller", "reason")
+    __slots__ = ("caller", "reason", "failed", "kept_round")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    KEPT_ROUND_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     reason: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+    failed: bool
+    kept_round: int
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., reason: _Optional[str] = ..., failed: bool = ..., kept_round: _Optional[int] = ...) -> None: ...
 
 class LeaveResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("send_again",)
+    SEND_AGAIN_FIELD_NUMBER: _ClassVar[int]
+    send_again: bool
+    def __init__(self, send_again: bool = ...) -> None: ...

@@ -59,6 +59,11 @@ class OperatorStub(object):
                 request_serializer=fedserve_dot_wire_dot_operator__pb2.RevokeRequest.SerializeToString,
                 response_deserializer=fedserve_dot_wire_dot_operator__pb2.RevokeResponse.FromString,
                 _registered_method=True)
+        self.Dashboard = channel.unary_unary(
+                '/fedserve.v1.Operator/Dashboard',
+                request_serializer=fedserve_dot_wire_dot_operator__pb2.DashboardRequest.SerializeToString,
+                response_deserializer=fedserve_dot_wire_dot_operator__pb2.DashboardResponse.FromString,
+                _registered_method=True)
 
 
 class OperatorServicer(object):
@@ -99,6 +104,13 @@ class OperatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Dashboard(self, request, context):
+        """A link that lets its holder read the dashboard, until the calling operator is revoked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -126,6 +138,11 @@ def add_OperatorServicer_to_server(servicer, server):
                     servicer.Revoke,
                     request_deserializer=fedserve_dot_wire_dot_operator__pb2.RevokeRequest.FromString,
                     response_serializer=fedserve_dot_wire_dot_operator__pb2.RevokeResponse.SerializeToString,
+            ),
+            'Dashboard': grpc.unary_unary_rpc_method_handler(
+                    servicer.Dashboard,
+                    request_deserializer=fedserve_dot_wire_dot_operator__pb2.DashboardRequest.FromString,
+                    response_serializer=fedserve_dot_wire_dot_operator__pb2.DashboardResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -263,6 +280,33 @@ class Operator(object):
             '/fedserve.v1.Operator/Revoke',
             fedserve_dot_wire_dot_operator__pb2.RevokeRequest.SerializeToString,
             fedserve_dot_wire_dot_operator__pb2.RevokeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Dashboard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedserve.v1.Operator/Dashboard',
+            fedserve_dot_wire_dot_operator__pb2.DashboardRequest.SerializeToString,
+            fedserve_dot_wire_dot_operator__pb2.DashboardResponse.FromString,
             options,
             channel_credentials,
             insecure,

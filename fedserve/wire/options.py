@@ -4,6 +4,7 @@ from fedserve.wire.chunks import MAX_CHUNK_BYTES
 
 SERVICE = "fedserve.v1.Federation"
 RETRY_AFTER_KEY = "retry-after-ms"
+ANSWERED_KEY = "fedserve-answered"  # tells the server's own refusals from its absence
 MAX_POLL_SECONDS = 10
 MAX_METADATA_BYTES = 8 << 10
 MAX_REQUEST_BYTES = MAX_CHUNK_BYTES + 1024

@@ -67,12 +67,20 @@ def test_an_install_can_simulate(source, clone, dist, tmp_path):
 def test_the_lower_bounds_of_the_dependencies_work(clone, dist, tmp_path):
     oldest = [need.split(",")[0].replace(">=", "==") for need in PROJECT["dependencies"]]
     bin_ = environment(tmp_path)
-    install(bin_, *oldest, next(dist.glob("*.whl")), "pytest", "pytest-timeout", "hypothesis")
+    install(
+        bin_,
+        *oldest,
+        next(dist.glob("*.whl")),
+        "pytest",
+        "pytest-timeout",
+        "hypothesis",
+        "jsonschema",
+    )
     assert_simulates(bin_, tmp_path)
     for name in ("tests", "pyproject.toml"):  # without the source, so that the wheel is tested
         run("cp", "-r", clone / name, tmp_path)
-    suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules"]
-    suites += ["ops/test_tls.py", "ops/test_monitoring.py"]
+    suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules", "engine"]
+    suites += ["ops/test_tls.py", "ops/test_monitoring.py", "seeding"]
     run(bin_ / "pytest", "-m", "not heavy", *(f"tests/{suite}" for suite in suites), cwd=tmp_path)
 
 

@@ -54,6 +54,7 @@ def messages_for(scene, call, claimed):
         header.caller.CopyFrom(caller)
         return [site_pb.UploadRequest(header=header).SerializeToString(), *frame(parts)]
     request = {
+        "Dashboard": operator_pb.DashboardRequest(),
         "Describe": site_pb.DescribeRequest(caller=caller),
         "Poll": site_pb.PollRequest(caller=caller),
         "Download": site_pb.DownloadRequest(caller=caller, hash=assignment.model_hash),

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.ops.harness import HOSTILE_TEXT, consortium, judged_rounds, submit, write_weights
+from tests.ops.harness import HOSTILE_TEXT, cli, consortium, judged_rounds, submit, write_weights
 from tests.server.harness import small_model
 
 pytestmark = pytest.mark.heavy
@@ -30,7 +30,14 @@ def page():
 
 def test_it_explains_a_run_follows_it_live_and_shows_a_clients_words_as_text(tmp_path, page):
     with judged_rounds(tmp_path, http="127.0.0.1:0") as group:
-        page.goto(url := group.server.app.http_url)
+        page.goto(url := group.server.app.status.http)
+        page.expect("#notices").to_contain_text('Run "fedserve dashboard"')
+        assert "site-" not in page.content()
+        page.faults.clear()
+        page.goto(cli("dashboard", group.state_dir).strip())
+        page.expect("#score circle").to_have_count(2)
+        assert "pass" not in page.url
+        page.reload()
         page.expect("#score circle").to_have_count(2)
         page.expect("#timing g").to_have_count(2)
         page.expect("#map .rule").to_contain_text(["round 1: judge", "round 2: judge"])
@@ -58,7 +65,7 @@ def test_it_switches_between_runs_that_have_little_to_show(tmp_path, page):
         group.operator.start_run({"name": "zürich", "weights": str(write_weights(tmp_path))})
         group.server.open_round()
         group.server.close_round()
-        page.goto(group.server.app.http_url)
+        page.goto(group.operator.dashboard_link())
         page.expect("#notices").to_contain_text("Round 1 was abandoned")
         page.expect("#map .absent").to_have_count(3)
         page.click("nav >> text=zürich")

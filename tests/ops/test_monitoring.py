@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import quote
 
+import jsonschema
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message_factory import GetMessageClass
@@ -18,10 +19,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client.parser import text_string_to_metric_families
 
 import fedserve
+from fedserve.access.members import read_members
 from fedserve.client.channel import Channel
-from fedserve.server.web import MAX_CONNECTIONS
+from fedserve.client.operator import OperatorClient
+from fedserve.server.monitor.status import schema_json
+from fedserve.server.monitor.web import MAX_CONNECTIONS
 from fedserve.wire.credentials import Credentials
-from tests.ops.harness import consortium, judged_rounds, submit
+from tests.ops.harness import cli, consortium, judged_rounds, submit
 from tests.server.harness import free_port, small_model, wait_for
 
 
@@ -31,8 +35,13 @@ def group(tmp_path_factory):
     with judged_rounds(tmp_path_factory.mktemp("monitored"), **settings) as made:
         with pytest.raises(fedserve.UpdateRefused):
             submit(made.clients[0].receive(small_model()), float("nan"))
-        made.http = made.server.app.http_url.removeprefix("http://")
+        made.http = made.server.app.status.http.removeprefix("http://")
+        made.as_operator = bearer(Credentials.load(made.state_dir / "operator.json").token)
         yield made
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
 
 
 def fetch(address, path, method="GET", **headers):
@@ -96,15 +105,15 @@ def test_prometheus_scrapes_the_server(group, tmp_path):
     assert series["value"][1] == "2"
 
 
-@pytest.mark.parametrize("path", ["/", "/metrics", "/api/status", "/api/rounds", "/healthz"])
+@pytest.mark.parametrize("path", ["/", "/metrics", "/api/status", "/api/rounds"])
 def test_the_host_header_is_checked_and_nothing_can_be_changed(group, path):
     for host in ("localhost:9", "[::1]", group.http, "monitor.example.org"):
-        assert fetch(group.http, path, Host=host)[0] == 200
+        assert fetch(group.http, path, Host=host, **group.as_operator)[0] == 200
     for host in ("rebound.example.org", "127.0.0.1.example.org", "localhost.example.org", "", "["):
-        status, body = fetch(group.http, path, Host=host)
+        status, body = fetch(group.http, path, Host=host, **group.as_operator)
         assert (status, "http_hosts" in body) == (403, True)
     for method in ("POST", "PUT", "DELETE"):
-        assert fetch(group.http, path, method)[0] == 405
+        assert fetch(group.http, path, method, **group.as_operator)[0] == 405
 
 
 @pytest.mark.parametrize(
@@ -117,7 +126,66 @@ def test_the_host_header_is_checked_and_nothing_can_be_changed(group, path):
     ],
 )
 def test_a_bad_request_is_refused(group, path, status):
-    assert fetch(group.http, path)[0] == status
+    assert fetch(group.http, path, **group.as_operator)[0] == status
+
+
+def test_a_probe_may_call_the_server_by_any_name(group):
+    assert fetch(group.http, "/healthz", Host="10-0-0-7.pod.cluster.local") == (200, "ok\n")
+
+
+def pass_of(link):
+    return bearer(link.strip().partition("#pass=")[2])
+
+
+@pytest.mark.parametrize("path", ["/api/status", "/api/rounds", "/%61pi/status", "//api/status"])
+def test_what_names_sites_is_for_operators(group, path):
+    site = Credentials.load(group.folder / "site-0.json").token
+    stored_hash = read_members(group.state_dir)["operator"].token_hash
+    for headers in ({}, bearer(""), bearer(site), bearer(stored_hash), bearer("\xff")):
+        status, body = fetch(group.http, path, **headers)
+        assert status in (401, 404) and "site-" not in body
+    if path.startswith("/api"):
+        assert "fedserve dashboard" in body
+        status, body = fetch(group.http, path, **pass_of(cli("dashboard", group.state_dir)))
+        assert status == 200 and "site-2" in body
+
+
+def test_a_pass_only_reads_outlives_a_restart_and_ends_with_its_operator(tmp_path):
+    def status(group, **headers):
+        return fetch(
+            group.server.app.status.http.removeprefix("http://"), "/api/status", **headers
+        )[0]
+
+    with consortium(tmp_path, tls=False, enrolled=False, http="127.0.0.1:0") as group:
+        assert status(group) == 200
+        group.enrol("site-0")
+        assert status(group) == 401
+        group.enrol("guest", role="operator", runs=None)
+        link = cli("dashboard", "--credentials", tmp_path / "guest.json")
+        impostor = Credentials("guest", group.server.address, link.strip().partition("=")[2])
+        with pytest.raises(fedserve.ConnectionFailed, match="does not know these credentials"):
+            OperatorClient(Channel(group.server.address, impostor)).status()
+    with consortium(tmp_path, tls=False, enrolled=False, http="127.0.0.1:0") as group:
+        assert status(group, **pass_of(link)) == 200
+        group.operator.revoke("guest")
+        assert status(group, **pass_of(link)) == 401
+
+
+def test_status_follows_its_published_schema(group):
+    schema = json.loads(schema_json())
+    report = group.operator.status()
+    jsonschema.validate(report, schema)
+    assert report["runs"][0].keys() == schema["$defs"]["RunStatus"]["properties"].keys()
+    report["runs"][0]["state"] = "confused"
+    assert not jsonschema.Draft202012Validator(schema).is_valid(report)
+
+
+def test_a_connection_that_sends_nothing_is_cut(group, monkeypatch):
+    monkeypatch.setattr("fedserve.server.monitor.web.CONNECTION_SECONDS", 0.2)
+    host, port = group.http.split(":")
+    with socket.create_connection((host, int(port)), timeout=30) as idle, suppress(ConnectionError):
+        idle.sendall(b"GET /healthz HT")
+        assert idle.recv(100) == b""
 
 
 def test_idle_http_connections_are_bounded_and_their_places_come_back(group):
@@ -149,9 +217,9 @@ def test_the_http_port_follows_listen_and_only_an_explicit_one_must_be_free(tmp_
             elsewhere = moved.operator.status()["server"]["http"].removeprefix("http://")
             assert fetch(elsewhere, "/healthz")[0] == 200
     with consortium(tmp_path, http=None, **options) as usual:
-        assert usual.server.app.http_url == f"http://127.0.0.1:{port}"
+        assert usual.server.app.status.http == f"http://127.0.0.1:{port}"
     with consortium(tmp_path, http=False, **options) as without:
-        assert without.server.app.http_url is None
+        assert without.server.app.status.http is None
 
 
 def test_health_and_reflection_serve_a_client_that_has_no_stubs(group):

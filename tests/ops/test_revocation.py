@@ -8,7 +8,7 @@ import pytest
 import fedserve
 from fedserve.access.members import register_path
 from fedserve.client.connection import Connection
-from fedserve.server.gate import MAX_CALLS_PER_CREDENTIAL
+from fedserve.server.rpc.authentication import MAX_CALLS_PER_CREDENTIAL
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import frame
 from fedserve.wire.credentials import Credentials
@@ -50,7 +50,7 @@ def test_an_upload_under_way_is_cut(tmp_path):
     with consortium(tmp_path, count=1) as group, ThreadPoolExecutor(1) as pool:
         (round_,) = group.open([group.client("site-0")])
         header, parts = round_.encode(1)
-        chunks, traffic = queue.Queue(), group.server.app.hub.runs["default"].traffic
+        chunks, traffic = queue.Queue(), group.server.app.host.runs["default"].traffic
         chunks.put(next(iter(frame([parts[0][:16]]))))
         upload = pool.submit(connection_of(group, "site-0").upload, header, iter(chunks.get, None))
         wait_for(lambda: traffic.uploaded_bytes)

@@ -9,7 +9,7 @@ import pytest
 import fedserve
 from fedserve.config import Config
 from fedserve.errors import FedserveError
-from fedserve.server.allowance import check_allowed
+from fedserve.runs.allowlist import check_allowed
 from tests.ops.harness import cli, consortium, submit, write_weights
 from tests.server.harness import small_model, wait_for
 

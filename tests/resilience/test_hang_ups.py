@@ -1,7 +1,7 @@
 import pytest
 from grpc._cython.cygrpc import ExecuteBatchError
 
-from fedserve.server import calls
+from fedserve.server.rpc import calls
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.options import SERVICE
 from tests.server.harness import federation, wait_for

@@ -1,6 +1,6 @@
 """Short forms of `python -m bench.resilience`."""
 
-from bench.resilience import crash, faults, fuzz, soak
+from tests.resilience import crash, faults, fuzz, soak
 
 
 def test_a_killed_run_ends_as_an_uninterrupted_one(tmp_path):

@@ -3,12 +3,12 @@
 import pytest
 from typer.testing import CliRunner
 
-from bench.resilience import __main__ as command
-from bench.resilience import fuzz
-from bench.resilience.disks import ForgetfulDisk
-from bench.resilience.faults import Trial, cut_power_throughout
-from bench.resilience.findings import Findings
+from bench import resilience as command
 from fedserve.store.writer import RunWriter
+from tests.resilience import fuzz
+from tests.resilience.disks import ForgetfulDisk
+from tests.resilience.faults import Trial, cut_power_throughout
+from tests.resilience.findings import Findings
 
 
 def broken_promises(folder, make_disk=ForgetfulDisk):

@@ -5,16 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedserve.config import RunConfig
 from fedserve.errors import UpdateRefused
-from fedserve.rounds.assignments import Policy, Update
-from fedserve.rounds.examples import capped_examples
+from fedserve.rounds.assignments import Policy, Receipt, Update
 from fedserve.rounds.machine import RoundMachine
 from fedserve.rounds.sampling import sample
 
 
 def machine(present="abc", **policy):
     defaults = {"clients_per_round": 3, "quorum": 2, "deadline_seconds": 100}
-    made = RoundMachine(Policy(**defaults | policy, start_wait_seconds=5, idle_seconds=30))
+    policy = defaults | policy
+    slots = RunConfig(**{key: policy[key] for key in policy.keys() - {"quorum"}}).rows_held
+    made = RoundMachine(Policy(**policy, start_wait_seconds=5, idle_seconds=30, slots=slots))
     for client in present:
         made.presence.seen(client, 0)
     return made
@@ -28,7 +30,7 @@ def deliver(m, client, number=None):
 
 
 def statuses(closed):
-    return {record.client_id: record.status for record in closed.records}
+    return {record.client_id: record.status for record in closed.absent}
 
 
 def test_opens_at_once_when_full_and_after_a_wait_with_a_quorum():
@@ -61,19 +63,19 @@ def test_a_quorum_alone_does_not_close_a_round():
     assert not m.ready_to_close(99)
     assert m.ready_to_close(100)
     closed = m.close(100)
-    assert [entry.record.client_id for entry in closed.entries] == ["a", "c"]
-    assert (closed.shortfall, statuses(closed)["b"]) == (None, "missing")
+    assert [entry.client_id for entry in closed.entries] == ["a", "c"]
+    assert statuses(closed) == {"b": "missing"}
     assert "b" not in m.presence
 
 
-def test_declines_and_refusals_close_the_round_and_it_falls_short():
+def test_declines_and_refusals_close_the_round():
     m = machine()
     m.open(0, 0, "m0", {})
     deliver(m, "a")
     assert m.drop("b", 1, "declined", "busy") and m.drop("c", 1, "refused", "NaN")
     assert not m.drop("a", 1, "declined", "too late to take it back")
     assert m.ready_to_close(1)
-    assert "min_clients is 2" in m.close(1).shortfall
+    assert statuses(m.close(1)) == {"b": "declined", "c": "refused"}
 
 
 @pytest.mark.parametrize(
@@ -115,17 +117,61 @@ def test_staleness_is_bounded(delay, joins):
     assert (m.work_for("c") is not None) == joins
     if joins:
         deliver(m, "c", number=1)
-        assert m.close(0).entries[0].record.staleness == delay
+        assert m.close(0).entries[0].staleness == delay
 
 
-def test_a_snapshot_restores_the_open_round():
-    m = machine("abcdefg")
-    selected = m.open(0, 0, "m0", {})
-    deliver(m, selected[0])
-    restored = machine("")
-    restored.restore(json.loads(json.dumps(m.snapshot())), 50, 0, "m0")
-    assert (restored.number, restored.awaited()) == (1, selected)
+def test_saved_progress_restores_the_open_round_and_its_answers():
+    m = machine("abcdefg", clients_per_round=4)
+    accepted, declined, refused, silent = m.open(0, 0, "m0", {})
+    deliver(m, accepted)
+    m.drop(declined, 1, "declined", "busy")
+    m.refuse(refused, receipt := Receipt(1, 99, "values", "NaN"))
+    restored = machine("", clients_per_round=4)
+    restored.restore(json.loads(json.dumps(m.progress())), {}, 50, 0, "m0")
+    assert (restored.number, restored.awaited()) == (1, [accepted, silent])
     assert restored.seconds_left(50) == 100
+    assert restored.earlier_receipt(refused, 1, 99) == receipt
+    assert restored.earlier_receipt(refused, 1, 98) is None
+    outcomes = statuses(restored.close(51))
+    assert (outcomes[declined], outcomes[refused]) == ("declined", "refused")
+
+
+@pytest.mark.parametrize("buffer_size", [4, None])
+@pytest.mark.parametrize("quorum", [3, 4])
+def test_a_site_that_dies_holds_up_one_round_at_most(buffer_size, quorum):
+    m = machine(
+        "abcd", clients_per_round=4, quorum=quorum, max_staleness=10, buffer_size=buffer_size
+    )
+    waits, opened = [], None
+    for now in range(1500):
+        for client in "abc":
+            m.presence.seen(client, now)
+        if m.ready_to_open(now):
+            m.open(opened := now, m.number, "m", {})
+        if held := m.work_for("d"):
+            held.working = True
+        for client in filter(m.work_for, "abc"):
+            deliver(m, client)
+        if m.ready_to_close(now):
+            m.settle(m.close(now))
+            waits.append(now - opened)
+    assert waits[0] == 100 and not any(waits[1:])
+    assert len(waits) > 20 if quorum == 3 else len(waits) == 1  # without a quorum, none opens
+
+
+def test_overdue_sites_give_their_places_in_the_buffer_to_idle_ones():
+    m = machine("ab", clients_per_round=2, quorum=1, buffer_size=2, max_staleness=10)
+    for client in m.open(0, 0, "m", {}):
+        m.work_for(client).working = True
+    m.settle(m.close(100))
+    m.presence.seen("c", 100)
+    assert m.open(100, 0, "m", {}) == ["c"]
+    assert m.awaited() == ["b", "c"]
+
+
+def test_looking_at_the_machine_changes_nothing():
+    m = machine("abc")
+    assert (m.connected(20), m.connected(31), list(m.presence)) == (3, 0, list("abc"))
 
 
 ACTIONS = ["begin", "accept", "abort", "decline", "expel", "close", "advance", "advance"]
@@ -179,12 +225,6 @@ def test_sampling_follows_weights_without_starving_anyone():
     assert drawn["b"] == pytest.approx(2000, abs=130)
 
 
-def test_example_counts_are_capped_by_enrolment_or_by_the_median():
-    claims = [(100, None), (100, None), (120, None), (10**9, None), (10**9, 5000)]
-    updates = [Update(count, 0, enrolled_examples=enrolled) for count, enrolled in claims]
-    assert capped_examples(updates) == [100, 100, 120, 1200, 5000]
-
-
 def test_a_backlog_in_the_buffer_stops_new_work_and_respects_the_staleness_bound():
     m = machine("abcdefghijklmnop", clients_per_round=8, buffer_size=2, max_staleness=2)
     for client in m.open(0, 0, "m", {}):
@@ -192,6 +232,6 @@ def test_a_backlog_in_the_buffer_stops_new_work_and_respects_the_staleness_bound
     used = []
     for version in range(1, 5):
         m.settle(closed := m.close(0))
-        used += [entry.record.staleness for entry in closed.entries]
+        used += [entry.staleness for entry in closed.entries]
         assert version == 4 or m.open(0, version, "m", {}) == []
     assert used == [0, 0, 1, 1, 2, 2]

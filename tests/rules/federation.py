@@ -11,14 +11,14 @@ from torch import nn
 from fedserve.kernels.cpu import CpuBackend
 from fedserve.rules.base import RoundContext
 from fedserve.rules.registry import make_rule
-from fedserve.tasks.seeding import seeded
+from fedserve.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tasks.training import train_sgd
-from fedserve.tasks.validation import make_validator
-from fedserve.tensors.access import load_into
 from fedserve.tensors.describe import describe
 from fedserve.tensors.difference import float_difference
+from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
+from fedserve.validation import make_validator
 
 BACKEND = CpuBackend(1)
 CLASSES, FEATURES, SHARD = 4, 60, 100

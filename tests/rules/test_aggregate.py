@@ -46,6 +46,52 @@ def test_torch_keeps_its_type(dtype, pack):
     assert torch.equal(result, rows.median(dim=0).values)
 
 
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize("rule", ["median", "fedavg", "trimmed-mean", "multi-krum"])
+def test_the_order_of_rows_of_several_types_changes_nothing(kind, rule):
+    rows = [kind(np.float16([1, 2])), *(np.float32([1e5 + i, 3 - i]) for i in range(10))]
+    results = [aggregate(rows[shift:] + rows[:shift], rule) for shift in (0, 1, 5)]
+    expected = aggregate(np.float32([np.asarray(row) for row in rows]), rule)
+    for result in results:
+        assert type(result) is type(rows[0])
+        assert_array_equal(np.asarray(result), expected, strict=True)
+
+
+@pytest.mark.parametrize("pack", [np.array, lambda rows: rows, lambda r: torch.tensor(np.array(r))])
+@pytest.mark.parametrize("rule", ["median", "fedavg", "trimmed-mean", "geometric-median"])
+def test_float64_keeps_differences_that_float32_would_lose(pack, rule):
+    result = aggregate(pack([[1e9 + 1], [1e9 + 2], [1e9 + 3]]), rule)
+    assert_allclose(np.asarray(result) - 1e9, [2], atol=1e-6)
+
+
+@pytest.mark.parametrize("nnm", [False, True])
+@pytest.mark.parametrize("rule", ["median", "trimmed-mean", "krum", "multi-krum", "bulyan"])
+def test_a_large_offset_and_a_larger_outlier_leave_float64_results_as_they_were(rule, nnm):
+    rows = np.vstack([ROWS.astype(float), np.full(40, 1e30)])
+    offset = np.linspace(-1e9, 1e9, 40)
+    expected = aggregate(rows.astype(np.float32), rule, nnm=nnm)
+    assert_allclose(aggregate(rows + offset, rule, nnm=nnm) - offset, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_float64_agrees_with_float32_and_names_bad_rows(rule):
+    rows, memory = ROWS.astype(float), {}
+    assert_allclose(aggregate(rows, rule, memory=memory), aggregate(ROWS, rule), atol=1e-5)
+    assert aggregate(ROWS, rule, memory=memory).dtype == np.float32
+    rows[4, 9] = np.nan
+    with pytest.raises(NonFiniteRow, match="row 4 "):
+        aggregate(rows, rule)
+
+
+def test_the_default_f_is_never_zero():
+    rows = [[1], [1], [1], [1000]]
+    assert aggregate(rows, "trimmed-mean").tolist() == [1]
+    assert aggregate(rows, "trimmed-mean", f=0).tolist() == [250.75]
+    for rule in ("krum", "multi-krum", "bulyan"):
+        with pytest.raises(ConfigError, match="with f = 1 needs at least"):
+            aggregate(rows, rule)
+
+
 def test_integers_give_floats():
     assert aggregate([[1], [2]]).tolist() == [1.5]
     assert aggregate(np.array([[1], [2]])).tolist() == [1.5]
@@ -75,7 +121,7 @@ def test_any_memory_layout(view):
 @pytest.mark.parametrize("n", [1, 7])
 def test_the_input_is_neither_changed_nor_aliased(rule, n):
     rows = ROWS[:n].copy()
-    result = aggregate(rows, rule, strict=False)
+    result = aggregate(rows, rule, f=n // 5, strict=False)
     result += 1
     assert_array_equal(rows, ROWS[:n])
 
@@ -163,7 +209,7 @@ def test_bad_arguments(rule, params, message):
 
 def test_numpy_input_needs_only_numpy():
     script = (
-        "import sys, fedserve; fedserve.aggregate([[1], [2], [3]], 'krum');"
+        "import sys, fedserve; fedserve.aggregate([[1], [2], [3], [4], [5]], 'krum');"
         "print(*{'torch', 'pydantic', 'grpc', 'scipy', 'cupy', 'ml_dtypes'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

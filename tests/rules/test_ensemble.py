@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from fedserve import ConfigError, aggregate
 from fedserve.rules.ensemble import DEFAULT_MEMBERS
 from fedserve.rules.registry import BUILT_IN, default_rule, make_rule
-from fedserve.tasks.validation.contest import exact_contest, race
+from fedserve.validation.contest import exact_contest, race
 from tests.rules.federation import Federation, make_task, validator_for
 
 

@@ -44,8 +44,8 @@ def test_a_hostile_majority_is_outweighed_and_chosen_less_often(attack):
     assert outcome.weights[8:].sum() > 0.8
     assert outcome.estimated_attackers == 8
     chances = federation.rule.sampling_weights(federation.notes)
-    assert sorted(chances) == [f"site-{client}" for client in range(8)]
-    assert all(0 < chance < 0.5 for chance in chances.values())
+    assert all(0 < chances[f"site-{client}"] < 0.5 for client in range(8))
+    assert chances["site-8"] == chances["site-9"] == 1
 
 
 def test_a_round_with_no_honest_client_does_no_harm():

@@ -87,15 +87,15 @@ def test_one_dies_and_one_hangs_then_all_die(start_site):
         good = [start_site(server.address, name) for name in "ab"]
         assert dying.stdout.readline() == hanging.stdout.readline() == "training 1\n"
         dying.kill()
-        machine, _ = server.app.hub.runs["default"].live
-        wait_for(lambda: machine.awaited() == ["dies", "hangs"])
+        run = server.app.host.runs["default"]
+        wait_for(lambda: run.snapshot().open_round.awaited == ["dies", "hangs"])
         for process in good:
             os.kill(process.pid, signal.SIGSTOP)
         (first,) = wait_for(server.history)
         assert first.status == "committed"
         assert [row.status for row in first.clients] == ["accepted"] * 2 + ["missing"] * 2
         newcomers = [start_site(server.address, name, 600) for name in "wxyz"]
-        wait_for(lambda: machine.number == 2)
+        wait_for(lambda: getattr(run.snapshot().open_round, "number", 0) == 2)
         for process in [*good, *newcomers]:
             process.kill()
         assert wait_for(lambda: server.history()[1:])[0].status == "abandoned"
@@ -121,9 +121,10 @@ def test_a_client_that_leaves_does_not_hold_the_round_up():
     with live_server(clients_per_round=2, min_clients=1, rounds=1, start_wait_seconds=60) as server:
         with ThreadPoolExecutor() as pool:
             crashed = pool.submit(take_part, server, "a", crash)
-            take_part(server, "b", lambda round_: round_.submit(1))
+            take_part(server, "b", lambda round_: round_.submit(1, np.ones(36)))
         assert isinstance(crashed.exception(), RuntimeError)
-        assert server.history()[0].clients[0].reason == "the client left"
+        left = server.history()[0].clients[0]
+        assert (left.status, left.reason) == ("failed", "it raised RuntimeError")
 
 
 def test_buffered_mode_discounts_stale_updates_and_never_waits_for_the_slow():

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
+from fedserve.runs.pacing import LoopPacer
+from fedserve.runs.polls import WaitingPolls
 from fedserve.server import allocator
-from fedserve.server.polls import WaitingPolls
-from fedserve.server.turnstile import Turnstile
 
 
 def test_a_crowd_of_woken_polls_is_answered_in_order_and_a_few_at_a_time():
@@ -33,19 +33,19 @@ def test_a_crowd_of_woken_polls_is_answered_in_order_and_a_few_at_a_time():
     asyncio.run(scenario())
 
 
-def test_cancelled_and_stalled_callers_do_not_block_the_turnstile():
+def test_cancelled_and_stalled_callers_do_not_block_the_pacer():
     async def scenario():
-        turnstile = Turnstile()
+        pacer = LoopPacer()
 
         async def stall():
-            await turnstile.enter()
+            await pacer.step()
             await asyncio.Event().wait()
 
         tasks = [asyncio.create_task(stall()) for _ in range(100)]
         await asyncio.sleep(0)
         for task in tasks[::2]:
             task.cancel()
-        await asyncio.wait_for(turnstile.enter(), 60)
+        await asyncio.wait_for(pacer.step(), 60)
 
     asyncio.run(scenario())
 

@@ -29,7 +29,7 @@ def half_sent(f, round_, value):
     """An upload that pauses halfway. Yields a function that sends the rest, for the receipt."""
     header, parts = round_.encode(1, np.full_like(round_.update(), value))
     first, *rest = frame(parts, min(len(parts[0]) // 2, 1 << 20))
-    go_on, traffic = threading.Event(), f.server.app.hub.runs["default"].traffic
+    go_on, traffic = threading.Event(), f.server.app.host.runs["default"].traffic
     before = traffic.uploaded_bytes
 
     def chunks():
@@ -157,7 +157,7 @@ def test_a_client_reconnects_after_a_proxy_drops_its_idle_connection():
         f.server.open_round()
         round_ = client.receive(small_model())
         time.sleep(1.5)
-        assert round_.submit(1)
+        assert round_.submit(1, np.ones(36))
         assert len(connections) > 1
         assert f.server.close_round().status == "committed"
 

@@ -18,7 +18,7 @@ from fedserve.client.connection import Connection
 from fedserve.store.database import FORMAT_VERSION
 from fedserve.store.writer import RunWriter
 from tests.server.harness import Federation, names
-from tests.store.runs import stored
+from tests.store.runs import site_index, stored
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RUN = {
@@ -55,12 +55,16 @@ def serving(state_dir):
         yield Federation(server, connection, make_model, 3)
 
 
+def answer(sites, index):
+    """With an update that needs no random generator."""
+    round_ = sites.clients[index].receive(sites.models[index])
+    columns = np.arange(len(round_.update()))
+    round_.submit(5, (columns * (index + 2) + round_.number) % 7 / 8 - 0.375)
+
+
 def finish_round(sites):
-    """Completes the open round, with updates that need no random generator."""
-    for index, (client, model) in enumerate(zip(sites.clients, sites.models, strict=True)):
-        round_ = client.receive(model)
-        columns = np.arange(len(round_.update()))
-        round_.submit(5, (columns * (index + 2) + round_.number) % 7 / 8 - 0.375)
+    for name in sites.server.app.host.runs["default"].snapshot().open_round.awaited:
+        answer(sites, site_index(name))
     return sites.server.close_round()
 
 
@@ -106,6 +110,8 @@ def main():
             sites.server.open_round()
             finish_round(sites)
             sites.server.open_round()
+            answer(sites, 0)
+            sites.clients[0].close()  # so its update is held
         shutil.copytree(state / "runs", folder / "runs", ignore=shutil.ignore_patterns("rolled-*"))
         expected = {"stored": summary(state)}
         with serving(state) as sites:

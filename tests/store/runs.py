@@ -4,16 +4,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bench.resilience.rig import STATEFUL_RUN, fingerprint
 from fedserve.store.directory import run_folder
 from fedserve.store.reader import RunReader
+from tests.resilience.rig import STATEFUL_RUN, fingerprint
 from tests.server.harness import federation
 
 
 @contextmanager
 def stateful(state_dir, count=3, disk=None, **run):
     settings = {"state_dir": state_dir, "disk": disk}
-    with federation(count, settings=settings, **{**STATEFUL_RUN, **run}) as sites:
+    with federation(
+        count, settings=settings, **{**STATEFUL_RUN, "keep_milestones": False, **run}
+    ) as sites:
         yield sites
 
 

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.resilience.findings import Findings
-from bench.resilience.rig import (
+from fedserve.store.export import export_model
+from tests.resilience.findings import Findings
+from tests.resilience.rig import (
     STATEFUL_RUN,
     Deployment,
     HonestSite,
@@ -14,7 +15,6 @@ from bench.resilience.rig import (
     outcome,
     wait_for,
 )
-from fedserve.store.export import export_model
 from tests.store.runs import play, stateful
 
 VALUES, ROUNDS = 20_000, 4

@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from bench.resilience.disks import ForgetfulDisk
 from fedserve.errors import StateError
 from fedserve.store.export import export_model
 from fedserve.store.writer import RunWriter
+from tests.resilience.disks import ForgetfulDisk
 from tests.server.harness import fedserve_command
 from tests.store.runs import file_of, flip_bit, play, state_of, stateful, statuses, stored
 
@@ -162,6 +162,6 @@ def test_a_copy_without_the_databases_log_is_refused(state, tmp_path):
 
 def test_a_newer_format_is_refused(state):
     with closing(sqlite3.connect(state / DATABASE)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(StateError, match=r"has format 2.*upgrade fedserve"):
+        database.execute("PRAGMA user_version = 99")
+    with pytest.raises(StateError, match=r"has format 99.*upgrade fedserve"):
         start(state)

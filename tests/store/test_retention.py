@@ -1,10 +1,10 @@
 import pytest
 
-from bench.resilience.disks import FaultyDisk
 from fedserve.errors import StateError
 from fedserve.store import reader
 from fedserve.store.disk import Disk
 from fedserve.store.writer import RunWriter
+from tests.resilience.disks import FaultyDisk
 from tests.server.harness import fedserve_command
 from tests.store.runs import file_of, flip_bit, play, state_of, stateful, statuses, stored
 

@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 import fedserve
-from bench.resilience.rig import Deployment, make_model, wait_for
 from fedserve.client.connection import Connection
 from fedserve.wire.chunks import frame
+from tests.resilience.rig import Deployment, make_model, wait_for
 from tests.store.runs import statuses, stored
 
 VALUES = 1 << 22  # more than gRPC buffers, so the server must be reading before most of it is sent

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from fedserve.errors import DataError
+from fedserve.seeding import seeded
 from fedserve.tasks import fashion_mnist_files as files
 from fedserve.tasks.registry import load_task
-from fedserve.tasks.seeding import seeded
 
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"
 

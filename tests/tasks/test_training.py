@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedserve.tasks.seeding import seeded
+from fedserve.seeding import seeded
 from fedserve.tasks.training import train_sgd
 
 CONFIG = {"learning_rate": 0.1, "local_epochs": 3, "batch_size": 4}

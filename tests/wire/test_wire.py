@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from grpc_tools import protoc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedserve.server.monitor.status import schema_json
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import bare_chunk, frame
 
@@ -47,3 +49,8 @@ def test_the_stubs_match_the_protos(proto, tmp_path):
     stub = __import__(f"fedserve.wire.{proto.stem}_pb2", fromlist=["DESCRIPTOR"])
     shipped = FileDescriptorProto.FromString(stub.DESCRIPTOR.serialized_pb)
     assert without_json_names(shipped) == without_json_names(compiled), "run `make protos`"
+
+
+def test_the_published_status_schema_is_current():
+    published = json.loads((PROTOS / "status.schema.json").read_text())
+    assert published == json.loads(schema_json()), "run `make protos`"

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
-from fedserve.settings import Settings
+from fedserve.parsing import StrictModel
 from fedserve.tasks.dataset import Examples
 
 Updates = NDArray[np.floating]
@@ -33,7 +33,7 @@ class RoundView:
         return len(self.own)
 
 
-class Attack(Settings):
+class Attack(StrictModel):
     """Override either method, or both. Fields are set by `attack_params`, and the one called
     `strength` by `attack_strength`."""
 

@@ -35,4 +35,5 @@ def make_attack(failure: Failure) -> Attack:
     params = dict(failure.attack_params)
     if failure.attack_strength is not None:
         params["strength"] = failure.attack_strength
-    return kind.parse(params, f"attack {failure.attack}")
+    given = plugins.arguments("attack", failure.attack, kind, params, {})
+    return kind.parse(given, f"attack {failure.attack}")

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 from fedserve.names import one_line
+from fedserve_lab.provenance import mixture, this_fedserve
 from fedserve_lab.study.executors import Executor
 from fedserve_lab.study.plan import Study
 from fedserve_lab.study.runner import Backlog
@@ -79,11 +80,15 @@ def report(study: Study, store: Store) -> None:
         table.add_row(one_line(rank.rule), composite, *figures)
     if table.rows:
         console.print(table)
+    if warning := mixture(Backlog(study.runs, store).made_by):
+        console.print(one_line(warning, 1000))
     console.print(f"Report: {store.folder / REPORT_FILE}")
 
 
 def _state(study: Study, backlog: Backlog) -> str:
-    return f"{len(study.runs) - len(backlog.runs)} runs finished, {len(backlog.runs)} to go"
+    state = f"{len(study.runs) - len(backlog.runs)} runs finished, {len(backlog.runs)} to go"
+    warning = mixture(backlog.made_by + Counter({this_fedserve(): len(backlog.runs)}))
+    return f"{state}\n{one_line(warning, 1000)}" if warning else state
 
 
 def _left(seconds: float | None) -> str:

@@ -1,11 +1,12 @@
 """Writes a study's figures as tidy CSV: one observation a row."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from fedserve.names import csv_cell
 from fedserve_lab.study.analysis import Scenario, ScoredRun, grouped, ranking
 from fedserve_lab.study.plan import Run, partition_name
 
@@ -25,12 +26,7 @@ def write_csv_files(folder: Path, runs: Sequence[ScoredRun], scenarios: Sequence
             if first := next(rows, None):
                 writer = csv.writer(file)
                 writer.writerow(first)
-                writer.writerows(_as_text(row.values()) for row in chain([first], rows))
-
-
-def _as_text(cells: Iterable[Any]) -> list[Any]:
-    """Keeps a spreadsheet from taking a name for a formula."""
-    return [f"'{c}" if isinstance(c, str) and c[:1] in "=+-@\t\r" and c else c for c in cells]
+                writer.writerows(map(csv_cell, row.values()) for row in chain([first], rows))
 
 
 def _labels(run: Run) -> Row:
@@ -52,7 +48,8 @@ def _labels(run: Run) -> Row:
 def _runs(runs: Sequence[ScoredRun]) -> Iterator[Row]:
     for run, curves, metrics in runs:
         sizes = {"rounds": len(curves.accuracy), "seconds": round(curves.seconds, 1)}
-        yield {"run": run.id} | _labels(run) | {"seed": run.settings.seed} | sizes | metrics
+        origin = {"made_by": curves.made_by}
+        yield {"run": run.id, **_labels(run), "seed": run.settings.seed} | sizes | metrics | origin
 
 
 def _rounds(runs: Sequence[ScoredRun]) -> Iterator[Row]:

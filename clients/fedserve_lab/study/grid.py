@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from fedserve import plugins
 from fedserve.errors import ConfigError, unknown_choice
-from fedserve.settings import Settings as StrictSettings
-from fedserve.settings import read_toml
+from fedserve.parsing import StrictModel, read_toml
 from fedserve_lab.attacks import registry as attacks
 from fedserve_lab.scenario import check
 from fedserve_lab.settings import Failure, Settings
@@ -34,7 +33,7 @@ _BUNDLING_KEYS = ("task", "partition", "rule", "failure")
 _WITHOUT_NATURAL_CLIENTS = ("fashion-mnist", "fashion-mnist-mini", "cifar10")
 
 
-class Heading(StrictSettings):
+class Heading(StrictModel):
     version: Literal[1] = 1
     title: str = ""
     description: str = ""

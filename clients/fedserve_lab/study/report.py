@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from fedserve_lab.provenance import mixture
 from fedserve_lab.study import analysis, plots
 from fedserve_lab.study.analysis import Configuration, Rank, Scenario, ScoredRun, grouped
 from fedserve_lab.study.csv_files import write_csv_files
@@ -41,6 +42,7 @@ def write_report(study: Study, store: Store) -> list[Scenario]:
     errors = {run: store.error(run) for run in study.runs if run.id not in finished}
     candidates = sorted({name for entry in scored for name in entry.curves.chosen})
     colours = plots.palette([*(run.rule for run in study.runs), *candidates])
+    makers = Counter(entry.curves.made_by for entry in scored)
     choosers = _choosing_rules(scored)
     sections = {
         setup: _section(own, finished, colours, choosers)
@@ -56,6 +58,8 @@ def write_report(study: Study, store: Store) -> list[Scenario]:
     page = templates.get_template("report.html.jinja").render(
         study=study,
         finished=len(scored),
+        makers=sorted(makers),
+        mixture=mixture(makers),
         failures=grouped(filter(errors.get, errors), errors.get),
         seeds=sorted({len(c.seeds) for s in scenarios for c in s.asked_for}),
         ranking=analysis.ranking(scenarios),

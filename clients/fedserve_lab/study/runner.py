@@ -26,10 +26,13 @@ class Backlog:
     def __init__(self, runs: Sequence[Run], store: Store) -> None:
         self._store = store
         self._seconds: dict[str, list[float]] = defaultdict(list)
+        self.made_by: Counter[str] = Counter()
+        """The finished runs, by the fedserve that made them."""
         unfinished = []
         for run in runs:
             if curves := store.curves(run):
                 self._seconds[run.setup].append(curves.seconds)
+                self.made_by[curves.made_by] += 1
             else:
                 unfinished.append(run)
         # Seed by seed, and setups in turn: an early report and estimate then cover the whole grid.

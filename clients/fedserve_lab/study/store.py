@@ -6,6 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from fedserve.files import replacing
+from fedserve_lab.provenance import FIRST_RELEASE
 from fedserve_lab.result import SimulationResult
 from fedserve_lab.study.plan import Run
 
@@ -16,6 +18,7 @@ class Curves(BaseModel):
     """What a report needs of a result: a hundredth of its size, and the mark of a finished run."""
 
     version: Literal[1] = 1
+    made_by: str = FIRST_RELEASE
     classes: int | None
     seconds: float
     accuracy: list[float]
@@ -51,6 +54,7 @@ class Store:
     def save(self, run: Run, result: SimulationResult, seconds: float) -> Curves:
         rounds = result.rounds
         curves = Curves(
+            made_by=result.made_by,
             classes=result.classes,
             seconds=seconds,
             accuracy=[r.accuracy for r in rounds if r.accuracy is not None],
@@ -65,7 +69,8 @@ class Store:
         folder = self._folder(run)
         folder.mkdir(parents=True, exist_ok=True)
         result.save(folder)
-        (folder / "curves.json").write_text(curves.model_dump_json(), encoding="utf-8")
+        with replacing(folder / "curves.json") as draft:
+            draft.write_text(curves.model_dump_json(), encoding="utf-8")
         (folder / "error.txt").unlink(missing_ok=True)
         return curves
 

@@ -69,7 +69,7 @@ class CudaBackend(Backend):
 
     def from_host(self, array: NDArray[np.float32]) -> Vector:
         with self._card.active() as cupy:
-            return cupy.asarray(array, order="C", blocking=True)
+            return cupy.asarray(np.asarray(array, np.float32), order="C", blocking=True)
 
     def to_host(self, vector: Vector) -> NDArray[np.float32]:
         with self._card.active():

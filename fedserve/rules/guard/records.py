@@ -1,6 +1,8 @@
 """What `guard` remembers of each client: one letter for each of its last few rounds."""
 
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from functools import cache
 
 _REMEMBERED = 5
 _EXCLUDING_SHARE = 0.4
@@ -45,6 +47,23 @@ def standing(record: str) -> str:
     return "suspect" if suspicion >= _EXCLUDING_SHARE * (len(record) + 0.5) else "trusted"
 
 
+@cache
 def chance(record: str) -> float:
     """Relative chance of being selected. Never zero, since only new rounds clear a record."""
     return _SUSPECT_CHANCE if standing(record) in ("excluded", "suspect") else 1.0
+
+
+class Chances(Mapping[str, float]):
+    """A view of the records, so that selection costs nothing for clients that are not there."""
+
+    def __init__(self, records: Mapping[str, str]) -> None:
+        self._records = records
+
+    def __getitem__(self, client: str) -> float:
+        return chance(self._records[client])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)

@@ -31,10 +31,7 @@ class Guard(Rule):
         self.steps = whole("steps", steps)
 
     def sampling_weights(self, notes: Mapping[str, Any]) -> Mapping[str, float]:
-        chances = {
-            client: records.chance(past) for client, past in notes.get("records", {}).items()
-        }
-        return {client: chance for client, chance in chances.items() if chance < 1}
+        return records.Chances(notes.get("records", {}))
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         assert isinstance(context.validator, Trainer)

@@ -1,0 +1,71 @@
+"""Runs the stages, and decides whether the round commits."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fedserve.engine.blame import assign_blame
+from fedserve.engine.optimise import optimise
+from fedserve.engine.propose import Proposal, propose
+from fedserve.engine.record import round_record
+from fedserve.engine.setup import Setup
+from fedserve.engine.state import Collected, EngineState, Result
+from fedserve.engine.verify import Verdict, verify
+from fedserve.engine.weigh import Weighed, weigh
+from fedserve.names import some_of
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    proposal: Proposal | None
+    verdict: Verdict
+
+
+def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result:
+    """Raises `TaskError` if the task's own code keeps the round from committing."""
+    validator = setup.validator
+    started, validated = time.perf_counter(), validator.seconds if validator else 0.0
+    updates = weigh(setup.config, collected.contributions)
+    attempt = _attempt(setup, before, collected.number, updates)
+    blame = assign_blame(setup, before, collected.contributions, attempt.verdict.overflows)
+    others = [each for each in updates if each.sent.client_id not in blame.culprits]
+    if attempt.verdict.failure and blame.culprits and others:  # only their senders lose the round
+        attempt = _attempt(setup, before, collected.number, others)
+        if validator:
+            validator.take_faults()
+    proposal, verdict = attempt.proposal, attempt.verdict
+    if verdict.failure and blame.task_error:
+        raise blame.task_error
+
+    record = round_record(setup.rule_name, collected, updates, proposal, blame.culprits)
+    record.withheld = "; ".join(verdict.withheld) or None
+    alerts = filter(None, [record.alert, verdict.alert, blame.task_error])
+    record.alert = "; ".join(map(str, alerts)) or None
+    if proposal:
+        validating = validator.seconds - validated if validator else 0.0
+        record.seconds["validation"] = validating
+        record.seconds["rule"] = time.perf_counter() - started - validating
+    state = replace(before, notes=proposal.notes) if proposal else before
+    if verdict.failure or not proposal:
+        at_fault = f"; at fault: {some_of(sorted(blame.culprits))}" if blame.culprits else ""
+        record.status, record.reason = "abandoned", f"{verdict.failure}{at_fault}"
+        return Result(record, state, {})
+    record.validation_score = verdict.score
+    state = replace(state, model=verdict.model, moments=verdict.moments)
+    return Result(record, state, proposal.vectors)
+
+
+def _attempt(
+    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]
+) -> _Attempt:
+    unchanged = Verdict(before.model, before.moments)
+    if len(updates) < setup.quorum:
+        shortfall = f"{len(updates)} usable updates, but min_clients is {setup.quorum}"
+        return _Attempt(None, replace(unchanged, failure=shortfall))
+    proposal = propose(setup, before, number, updates)
+    if proposal.update is None:
+        reason = proposal.outcome.alert or "the rule used no update"
+        return _Attempt(proposal, replace(unchanged, failure=reason))
+    parameters = setup.layout.parameter_count
+    step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters)
+    return _Attempt(proposal, verify(setup, before, proposal, step))

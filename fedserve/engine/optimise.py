@@ -1,0 +1,44 @@
+"""Server optimisers (Reddi et al., "Adaptive Federated Optimization"), on top of any rule."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.config import OptimizerConfig
+from fedserve.engine.state import Floats32, Moments
+
+
+@dataclass(frozen=True)
+class Step:
+    change: Floats32
+    """What to add to the model: the rule's own update, if the optimiser leaves that as it is."""
+    moments: Moments
+
+
+def optimise(
+    config: OptimizerConfig, moments: Moments, update: Floats32, parameter_count: int
+) -> Step:
+    """Buffers skip the optimiser. So does an empty update, lest momentum pass for progress."""
+    adaptive = config.name in ("fedadam", "fedyogi")
+    rate = config.learning_rate or (0.01 if adaptive else 1.0)
+    if (config.name == "sgd" and rate == 1) or not update.any():
+        return Step(update, moments)
+    step, g = update.copy(), update[:parameter_count]
+    direction: NDArray[np.floating]
+    with np.errstate(over="ignore", invalid="ignore"):
+        if config.name == "sgd":
+            direction, moments = g, {}
+        elif config.name == "fedavgm":
+            direction = config.beta1 * moments.get("m", 0) + g
+            moments = {"m": direction}
+        else:
+            m = config.beta1 * moments.get("m", 0) + (1 - config.beta1) * g
+            v, squared = moments.get("v", np.float32(config.epsilon**2)), g * g
+            if config.name == "fedadam":
+                v = config.beta2 * v + (1 - config.beta2) * squared
+            else:
+                v = v - (1 - config.beta2) * squared * np.sign(v - squared)
+            direction, moments = m / (np.sqrt(v) + config.epsilon), {"m": m, "v": v}
+        np.multiply(direction, rate, out=step[:parameter_count])
+    return Step(step, moments)

@@ -1,0 +1,80 @@
+"""Applies the rule: many updates in, one out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.engine.setup import Setup
+from fedserve.engine.state import EngineState, Floats32, StoredVectors
+from fedserve.engine.weigh import Weighed
+from fedserve.errors import ConfigError
+from fedserve.rules.base import Outcome, RoundContext
+
+
+@dataclass(frozen=True)
+class Proposal:
+    updates: Sequence[Weighed]
+    """The rows that `outcome` speaks of."""
+    outcome: Outcome
+    notes: dict[str, Any]
+    vectors: dict[str, Floats32]
+    """Those that the rule has changed."""
+    update: Floats32 | None
+    """On the host. None if the rule used no update."""
+    integers: NDArray[np.int64]
+
+
+@dataclass
+class _VectorChanges:
+    stored: StoredVectors
+    changed: dict[str, Floats32] = field(default_factory=dict)
+
+    def get(self, key: str, /) -> Floats32 | None:
+        return self.changed[key] if key in self.changed else self.stored.get(key)
+
+    def __setitem__(self, key: str, vector: Floats32, /) -> None:
+        self.changed[key] = vector
+
+
+def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]) -> Proposal:
+    backend, validator, sent = setup.backend, setup.validator, [each.sent for each in updates]
+    vectors = _VectorChanges(before.vectors)
+    context = RoundContext(
+        client_ids=[each.client_id for each in sent],
+        examples=np.array([each.examples for each in updates], np.float64),
+        claimed_examples=np.array([each.examples for each in sent], np.float64),
+        enrolled_examples=[each.enrolled_examples for each in sent],
+        number=number,
+        seed=setup.config.seed,
+        model=(
+            validator.set_state(before.model)
+            if validator
+            else backend.from_host(before.model.floats)
+        ),
+        parameter_count=setup.layout.parameter_count,
+        validator=validator,
+        vectors=vectors,
+        notes=json.loads(json.dumps(before.notes)),  # a copy, just as a restart would read it
+    )
+    outcome = setup.rule.aggregate(backend.matrix([each.row for each in sent]), context)
+    trusted = [each for row, each in enumerate(sent) if row not in outcome.excluded]
+    # The lower median is a value that some client sent, and an honest one's while most are honest.
+    ordered = np.sort([each.integers for each in trusted or sent], axis=0)
+    integers = ordered[(len(ordered) - 1) // 2]
+    update = _checked_update(setup, outcome)
+    return Proposal(updates, outcome, context.notes, vectors.changed, update, integers)
+
+
+def _checked_update(setup: Setup, outcome: Outcome) -> Floats32 | None:
+    if outcome.update is None:
+        return None
+    update = setup.backend.to_host(outcome.update)
+    if update.shape != (setup.layout.float_count,) or update.dtype != np.float32:
+        raise ConfigError(f"rule {setup.rule_name!r} must return a float32 vector like one update")
+    if outcome.weights is not None and not np.any(outcome.weights) and not update.any():
+        return None
+    return update

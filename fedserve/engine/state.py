@@ -1,0 +1,68 @@
+"""What the engine is given, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedserve.history import ClientRecord, RoundRecord
+from fedserve.kernels.base import Vector
+from fedserve.tensors.state import ModelState
+
+Floats32 = NDArray[np.float32]
+Moments = Mapping[str, Floats32]
+
+
+class StoredVectors(Protocol):
+    def get(self, key: str, /) -> Floats32 | None: ...
+
+
+@dataclass(frozen=True)
+class EngineState:
+    """All that one round hands to the next, and so all that a checkpoint holds."""
+
+    model: ModelState
+    moments: Moments = field(default_factory=dict)
+    """The server optimiser's."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """The rule's small state."""
+    vectors: StoredVectors = field(default_factory=dict[str, Floats32])
+    """The rule's large state, which may lie on disk. `Result.vectors` has a round's changes."""
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """An update that has passed the checks on its form."""
+
+    client_id: str
+    row: Vector
+    """The engine may overwrite it."""
+    integers: NDArray[np.int64]
+    examples: int
+    """As reported."""
+    enrolled_examples: int | None = None
+    staleness: int = 0
+
+
+@dataclass(frozen=True)
+class Collected:
+    """A round that has closed."""
+
+    number: int
+    opened_at: float
+    closed_at: float
+    contributions: Sequence[Contribution]
+    """In an order that does not depend on their arrival."""
+    absent: Sequence[ClientRecord] = ()
+    """The selected clients that have no update in it."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    record: RoundRecord
+    state: EngineState
+    """After an abandoned round, only the notes differ from the state before."""
+    vectors: Mapping[str, Floats32]

@@ -1,0 +1,180 @@
+"""The last stage, and the only one that sees the whole next model, integers included.
+
+A rule that validates has judged its own update, on the old integers. Whatever else would enter the
+model is judged here, and the score on record is that of the model that comes out.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedserve.engine.optimise import Step
+from fedserve.engine.propose import Proposal
+from fedserve.engine.setup import Setup
+from fedserve.engine.state import EngineState, Floats32, Moments
+from fedserve.kernels.base import same_values
+from fedserve.names import some_of
+from fedserve.tensors.layout import TensorSpec
+from fedserve.tensors.state import ModelState
+
+_MOST_INTEGER_TRIALS = 16  # each is a pass over the validation data, which a site can cause
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: ModelState
+    moments: Moments
+    score: float | None = None
+    failure: str | None = None
+    """Why the model must not be committed."""
+    overflows: bool = False
+    withheld: tuple[str, ...] = ()
+    alert: str | None = None
+
+
+class _Candidate:
+    def __init__(self, setup: Setup, model: ModelState, score: float | None = None) -> None:
+        self._validator, self.model = setup.validator, model
+        if score is not None:
+            self.score = score
+
+    @cached_property
+    def score(self) -> float | None:
+        """None if the task's code fails on it."""
+        assert self._validator
+        return self._validator.checked_score(self._validator.set_state(self.model))
+
+    @property
+    def is_scored(self) -> bool:
+        return "score" in vars(self)
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.score is not None, self.score or 0.0
+
+    def __str__(self) -> str:
+        return "no score" if self.score is None else f"{self.score:.4g}"
+
+
+def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) -> Verdict:
+    update, judging = proposal.update, setup.rule.needs is not None
+    assert update is not None
+    moments, withheld, alert = step.moments, [], None
+    if step.change is update:
+        candidate = _rules_own(setup, before.model, proposal, update)
+    else:
+        candidate = _Candidate(setup, before.model.stepped(step.change))
+    failure = overflow(candidate.model, moments)
+    if judging and step.change is not update:
+        own = _rules_own(setup, before.model, proposal, update)
+        if harm := failure or _harm_of_step(setup, before.model, candidate, own, step, update):
+            withheld.append(f"the optimiser's step, and it starts afresh: {harm}")
+            candidate, moments, failure = own, {}, overflow(own.model, {})
+    if failure:
+        return Verdict(before.model, before.moments, failure=failure, overflows=True)
+
+    candidate, held = _with_integers(setup, candidate, proposal, judging)
+    if held:
+        withheld.append(held)
+        alert = f"not applied: {held}"
+    verdict = Verdict(candidate.model, moments, withheld=tuple(withheld), alert=alert)
+    if _same_model(candidate.model, before.model):
+        return replace(verdict, failure=alert or "the updates leave the model as it is")
+    if not (candidate.is_scored or (setup.validator and setup.config.report_score)):
+        return verdict
+    if candidate.score is None:
+        return replace(verdict, failure="the task's code fails on the result")
+    return replace(verdict, score=candidate.score if math.isfinite(candidate.score) else None)
+
+
+def overflow(model: ModelState, moments: Moments) -> str | None:
+    if name := model.non_finite_tensor():
+        return f"the result would overflow in {name!r}"
+    if not all(np.isfinite(moment).all() for moment in moments.values()):
+        return "the result would overflow the server optimiser's state"
+    return None
+
+
+def _rules_own(
+    setup: Setup, before: ModelState, proposal: Proposal, update: Floats32
+) -> _Candidate:
+    """With the rule's score, unless the model differs from the plain sum that the rule saw."""
+    model, score = before.stepped(update), proposal.outcome.validation_score
+    if score is not None:
+        buffers = slice(setup.layout.parameter_count, None)
+        with np.errstate(over="ignore"):
+            plain = same_values(model.floats[buffers], before.floats[buffers] + update[buffers])
+        score = float(score) if plain and not model.doubles else None
+    return _Candidate(setup, model, score)
+
+
+def _harm_of_step(
+    setup: Setup,
+    before: ModelState,
+    stepped: _Candidate,
+    own: _Candidate,
+    step: Step,
+    update: Floats32,
+) -> str | None:
+    """A step may gain less than the rule's own update only by being shorter, and may not lose."""
+    if stepped.rank >= own.rank:
+        return None
+    lengths = setup.backend.matrix(list(map(setup.backend.from_host, (step.change, update))))
+    shorter = lengths.squared_norms[0] < lengths.squared_norms[1]
+    if shorter and stepped.rank >= _Candidate(setup, before).rank:
+        return None
+    return f"it would give {stepped}, and the rule's own update gives {own}"
+
+
+def _with_integers(
+    setup: Setup, candidate: _Candidate, proposal: Proposal, judging: bool
+) -> tuple[_Candidate, str | None]:
+    """Takes the new integer tensors; if `judging`, only those that do not lower the score."""
+    values, current = proposal.integers, candidate.model.integers
+    changed = [s for s, span in setup.layout.integers if (values[span] != current[span]).any()]
+    if counters := [spec for spec in changed if spec.counts_batches]:
+        candidate.model = candidate.model.with_integers(values, counters)  # the score stands
+    others = [spec for spec in changed if not spec.counts_batches]
+    groups, held, worst = [others] if others else [], list[TensorSpec](), None
+    for _ in range(_MOST_INTEGER_TRIALS):
+        if not groups:
+            break
+        group = groups.pop()
+        trial = _Candidate(setup, candidate.model.with_integers(values, group))
+        if not judging or trial.rank >= candidate.rank:
+            candidate = trial
+            continue
+        worst = worst or trial
+        if len(group) > 1:
+            groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        else:
+            held += group
+    if not (held := held + [spec for group in groups for spec in group]):
+        return candidate, None
+    return candidate, (
+        f"the new values of {some_of([repr(spec.name) for spec in held])}, from "
+        f"{some_of(_senders(setup, proposal, candidate.model, held))}: "
+        f"they would give {worst} instead of {candidate}"
+    )
+
+
+def _senders(
+    setup: Setup, proposal: Proposal, model: ModelState, specs: Sequence[TensorSpec]
+) -> list[str]:
+    """The clients that asked for any of these tensors' changes."""
+    asked, wanted = proposal.integers != model.integers, set(specs)
+    for spec, span in setup.layout.integers:
+        asked[span] &= spec in wanted
+    sent = [each.sent for each in proposal.updates]
+    return [each.client_id for each in sent if (each.integers == proposal.integers)[asked].any()]
+
+
+def _same_model(first: ModelState, second: ModelState) -> bool:
+    return (
+        same_values(first.floats, second.floats)
+        and same_values(first.integers, second.integers)
+        and all(same_values(values, second.doubles[name]) for name, values in first.doubles.items())
+    )

@@ -1,0 +1,51 @@
+"""Writes that survive a power cut, and that nobody sees half done."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedserve.errors import ConfigError
+
+
+def sync(path: Path) -> None:
+    """For a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yields a draft to write, which takes the place of `path` if the block succeeds."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"cannot write {path}: give a file name in a folder that exists")
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"cannot write {path}: it is not a regular file")
+    with TemporaryDirectory(prefix=".fedserve-", dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        draft.touch(0o600 if private else 0o666)
+        mode = draft.stat().st_mode  # safetensors ignores the umask
+        yield draft
+        draft.chmod(mode)
+        sync(draft)
+        draft.replace(path)
+    sync(path.parent)
+
+
+def fingerprint(path: Path) -> tuple[int, int, int] | None:
+    """Changes whenever the file does. None if it is absent or out of reach."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size

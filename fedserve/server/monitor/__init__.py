@@ -1,0 +1,1 @@
+"""What an operator watches: status, metrics, logs, and the HTTP port with its dashboard."""

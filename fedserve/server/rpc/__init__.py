@@ -1,0 +1,1 @@
+"""The gRPC services: authentication, transfers and flow control."""

@@ -1,0 +1,86 @@
+"""Scoring through the task's own `evaluate`, and what every kind of scoring shares."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fedserve.kernels.base import Backend, Vector
+from fedserve.seeding import seeded
+from fedserve.tasks.task import Task
+from fedserve.tensors.layout import Layout
+from fedserve.tensors.state import ModelState
+from fedserve.validation.faults import Fault, Work, outcome_of
+from fedserve.validation.replica import Replica
+
+
+class Scorer:
+    """No failure of the task's code escapes: the model ranks last, and the fault is kept."""
+
+    def __init__(self, task: Task, layout: Layout, backend: Backend, seed: int) -> None:
+        self.task = task
+        self.backend = backend
+        self.seed = seed
+        # `evaluate` brings its own data, so it gets the model on the device it was made on.
+        self.scored = Replica(task.model, layout, backend, move=task.evaluate is None)
+        self.replicas = [self.scored]
+        self.seconds = 0.0
+        self._faults: dict[str, Fault] = {}
+
+    def set_state(self, state: ModelState) -> Vector:
+        """Takes from `state` what flat vectors do not carry, and returns its flat vector."""
+        for replica in self.replicas:
+            replica.follow(state)
+        return self.backend.from_host(state.floats)
+
+    def take_faults(self) -> list[Fault]:
+        """Since the last call, the first of each kind."""
+        faults, self._faults = self._faults, {}
+        return list(faults.values())
+
+    def score(self, model: Vector) -> float:
+        score = self.checked_score(model)
+        return -math.inf if score is None else score
+
+    def checked_score(self, model: Vector) -> float | None:
+        """Like `score`, but None if the task's code fails on the model."""
+        if self.backend.first_non_finite(model) is not None:
+            return -math.inf
+        what = "the task's `evaluate`" if self.task.evaluate else "scoring on the validation data"
+        score = self._attempt(what, self._score, model)
+        return score if score is None or math.isfinite(score) else -math.inf
+
+    def contest(
+        self, models: Sequence[Vector], *, racing: bool, seed: int
+    ) -> tuple[int, list[float | None]]:
+        """Nothing is known about the metric, so no candidate can be ruled out early."""
+        scores = [self.score(model) for model in models]
+        return scores.index(max(scores)), list(scores)
+
+    def _score(self, model: Vector) -> float:
+        assert self.task.evaluate is not None
+        self.scored.load(model)
+        if self.scored.is_module:
+            self.scored.model.eval()
+        return float(self.task.evaluate(self.scored.model))
+
+    def _attempt(self, what: str, work: Work, model: Vector, seed: int | None = None) -> Any:
+        """None if `work` fails. By default, every model meets the same random numbers."""
+
+        def repeatable(model: Vector) -> Any:
+            with self._timed(), seeded(self.seed if seed is None else seed, self.backend.name):
+                return work(model)
+
+        result, error = outcome_of(repeatable, model)
+        if error is not None:
+            self._faults.setdefault(what, Fault(what, error, repeatable))
+        return result
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
