@@ -12,7 +12,7 @@ from bench.harness import Form, Reference
 from fedserve.kernels.base import Backend, Floats
 from fedserve.rules.base import RoundContext
 from fedserve.rules.ensemble import DEFAULT_MEMBERS, Ensemble
-from fedserve.rules.registry import make_rule
+from fedserve.rules.registry import default_f, make_rule
 
 MODEL_SIZE = 1_250_858
 """Targets are stated for this many parameters."""
@@ -29,8 +29,7 @@ class Job:
 
 
 def attackers(rows: Any) -> int:
-    """The default f of `fedserve.aggregate`."""
-    return len(rows) // 5
+    return default_f(len(rows))
 
 
 def middle_mean(ordered: Any, trim: int) -> Any:

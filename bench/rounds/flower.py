@@ -16,6 +16,7 @@ from flwr.server import Server, ServerConfig, SimpleClientManager, start_server,
 from bench.rounds.contender import Contender, Job, hold
 from bench.rounds.processes import Helper, free_address, wait_until_listening
 from bench.rounds.workload import Workload, add_block, make_task, update_block
+from fedserve.rules.registry import default_f
 
 
 def _strategy(workload: Workload) -> Any:
@@ -27,7 +28,7 @@ def _strategy(workload: Workload) -> Any:
         "initial_parameters": ndarrays_to_parameters(list(model.values())),
     }
     if workload.rule == "krum":
-        return strategy.Krum(num_malicious_clients=n // 5, **settings)
+        return strategy.Krum(num_malicious_clients=default_f(n), **settings)
     if workload.rule == "median":
         return strategy.FedMedian(**settings)
     return strategy.FedAvg(**settings)

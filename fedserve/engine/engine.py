@@ -31,8 +31,10 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
     others = [each for each in updates if each.sent.client_id not in blame.culprits]
     if attempt.verdict.failure and blame.culprits and others:  # only their senders lose the round
         attempt = _attempt(setup, before, collected.number, others)
-        if validator:
-            validator.take_faults()
+    if attempt.verdict.is_broken and before.moments and others and not blame.task_error:
+        attempt = _without_momentum(setup, before, collected.number, others) or attempt
+    if validator:
+        validator.take_faults()  # of the further attempts
     proposal, verdict = attempt.proposal, attempt.verdict
     if verdict.failure and blame.task_error:
         raise blame.task_error
@@ -69,3 +71,15 @@ def _attempt(
     parameters = setup.layout.parameter_count
     step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters)
     return _Attempt(proposal, verify(setup, before, proposal, step))
+
+
+def _without_momentum(
+    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]
+) -> _Attempt | None:
+    """An earlier round's update lives on in the moments, and would else break every later round."""
+    attempt = _attempt(setup, replace(before, moments={}), number, updates)
+    if attempt.verdict.failure:
+        return None
+    note = "the optimiser's momentum, and it starts afresh: it would break the model"
+    withheld = (note, *attempt.verdict.withheld)
+    return replace(attempt, verdict=replace(attempt.verdict, withheld=withheld))

@@ -31,8 +31,13 @@ class Verdict:
     failure: str | None = None
     """Why the model must not be committed."""
     overflows: bool = False
+    fails_task: bool = False
     withheld: tuple[str, ...] = ()
     alert: str | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        return self.overflows or self.fails_task
 
 
 class _Candidate:
@@ -86,7 +91,7 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
     if not (candidate.is_scored or (setup.validator and setup.config.report_score)):
         return verdict
     if candidate.score is None:
-        return replace(verdict, failure="the task's code fails on the result")
+        return replace(verdict, failure="the task's code fails on the result", fails_task=True)
     return replace(verdict, score=candidate.score if math.isfinite(candidate.score) else None)
 
 

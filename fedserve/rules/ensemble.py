@@ -39,24 +39,28 @@ class Ensemble(Rule):
 
     @property
     def min_updates(self) -> int:
-        return max(member.min_updates for member in self.members.values())
+        """A member sits out a round below its own bound, lest one absent site halt the run."""
+        return min(member.min_updates for member in self.members.values())
 
     @property
     def min_to_resist(self) -> int:
         """One member that resists is enough, but `fedavg` and the like make no such claim."""
-        claims = [member.min_to_resist for member in self.members.values()]
+        claims = [max(rule.min_updates, rule.min_to_resist) for rule in self.members.values()]
         return min((claim for claim in claims if claim > 1), default=1)
 
     def propose(self, updates: UpdateMatrix, context: RoundContext) -> dict[str, Outcome]:
-        """Every member's outcome; their sorts and their mean share one read of the matrix."""
-        reads = [member.reads(updates.n, context) for member in self.members.values()]
+        """The members' outcomes; their sorts and their mean share one read of the matrix."""
+        able = {
+            label: rule for label, rule in self.members.items() if rule.min_updates <= updates.n
+        }
+        reads = [member.reads(updates.n, context) for member in able.values()]
         updates.prefetch(
             [trim for trims, _ in reads for trim in trims],
             next((weights for _, weights in reads if weights is not None), None),
-            distances=any(member.uses_distances for member in self.members.values()),
+            distances=any(member.uses_distances for member in able.values()),
         )
         outcomes = {}
-        for label, member in self.members.items():
+        for label, member in able.items():
             notes = context.notes.get(label, {})
             own = replace(context, vectors=_MemberMemory(context.vectors, label), notes=notes)
             outcomes[label] = member.aggregate(updates, own)

@@ -58,8 +58,8 @@ class Run(Lifecycle):
         """Makes the client eligible, and waits a few seconds for news."""
         if self._draining:
             raise RunUnavailable("the server is shutting down")
-        machine, limits, now = self._live.machine, self._server.limits, time.monotonic()
-        presence = machine.presence
+        loaded, limits, now = self._live, self._server.limits, time.monotonic()
+        machine, presence = loaded.machine, loaded.machine.presence
         if client not in presence:
             presence.expire(now)
             if len(presence) >= limits.max_clients and not machine.work_for(client):
@@ -76,6 +76,8 @@ class Run(Lifecycle):
                 if client not in self._polls:
                     presence.forget(client)
                 raise
+        if machine.phase == "open" and machine.work_for(client):
+            await self._saved(loaded)  # else a crash could take back work that has begun
         return self._news(client)
 
     def _news(self, client: str) -> pb.PollResponse:

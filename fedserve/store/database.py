@@ -52,7 +52,9 @@ def disk_errors(place: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
-        raise DiskError(f"cannot use {place}: {error}") from error
+        no_room = getattr(error, "sqlite_errorname", "") == "SQLITE_IOERR_SHMSIZE"
+        cause = "the disk is full" if no_room else error  # SQLite says only "I/O error"
+        raise DiskError(f"cannot use {place}: {cause}") from error
     except sqlite3.DatabaseError as error:
         raise StateError(f"cannot use {place}: {error}") from error
 

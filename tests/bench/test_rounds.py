@@ -76,7 +76,7 @@ def test_targets_compare_with_the_floor_the_peer_and_fedavg():
 
 
 def test_rounds_run_beside_the_floor_and_can_be_compared(tmp_path):
-    report = run_suite("rounds", tmp_path, "-n", 3, "-d", 200_000, "--case", "krum", "--no-flower")
+    report = run_suite("rounds", tmp_path, "-n", 5, "-d", 200_000, "--case", "krum", "--no-flower")
     ours, floor = report.measurements
     assert (ours.form, floor.form) == ("fedserve", "bare gRPC")
     assert len(ours.seconds) == len(ours.cpu_seconds) >= 3

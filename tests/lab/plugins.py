@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -72,3 +73,8 @@ def make_regression(seed):
         clients=5,
         rounds=3,
     )
+
+
+def make_evaluated(seed):
+    """Scored by its own `evaluate`, on a scale that no default metric has."""
+    return replace(make_regression(seed), evaluate=lambda model: 100 + model.weight.sum().item())

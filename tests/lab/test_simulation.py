@@ -5,6 +5,7 @@ import json
 import pytest
 
 from fedserve_lab.pool import WorkerFailed
+from fedserve_lab.provenance import this_fedserve
 from fedserve_lab.result import SimulationResult
 from fedserve_lab.settings import Settings
 from fedserve_lab.simulation import simulate
@@ -128,3 +129,12 @@ def test_a_task_without_classes_is_scored_by_its_negated_loss():
     result = run(task=f"{PLUGINS}:make_regression", rule="median")
     assert result.rounds[0].accuracy < result.final_accuracy <= 0
     assert result.final_accuracy > -0.01
+
+
+def test_the_lab_scores_with_the_tasks_evaluate_as_the_server_does():
+    result = run(task=f"{PLUGINS}:make_evaluated", rule="ensemble")
+    assert [row.accuracy for row in result.rounds] == [
+        row.record.validation_score for row in result.rounds
+    ]
+    assert result.final_accuracy == pytest.approx(103, abs=0.1)
+    assert result.made_by == this_fedserve()

@@ -18,9 +18,7 @@ BROKEN_TASK = "tests.ops.test_runs:task_with_a_faulty_metric"
 
 def task_with_a_faulty_metric():
     def evaluate(model):
-        if model["bias"].any():
-            raise RuntimeError("the metric broke")
-        return 0.0
+        raise RuntimeError("the metric broke")
 
     return fedserve.Task(small_model(), evaluate=evaluate)
 

@@ -5,21 +5,29 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.resilience.fickle import HABITS, FickleSite
 from tests.resilience.findings import Findings, tally
 from tests.resilience.phases import PHASES, WatchedServer
-from tests.resilience.rig import STATEFUL_RUN, Deployment, HonestSite, check_sites, outcome
+from tests.resilience.rig import (
+    PATIENCE_SECONDS,
+    STATEFUL_RUN,
+    Deployment,
+    HonestSite,
+    check_sites,
+    outcome,
+)
 
 _ROUNDS_AFTER_LAST_KILL = 3
 
 
 def prove(folder: Path, kills: int, clients: int, values: int, seed: int) -> Findings:
     findings = Findings()
-    run = {**STATEFUL_RUN, "clients_per_round": clients, "min_clients": clients}
-    run["keep_checkpoints"] = 3
+    run = {**STATEFUL_RUN, "clients_per_round": clients + len(HABITS), "min_clients": clients}
+    run |= {"keep_checkpoints": 3, "start_wait_seconds": PATIENCE_SECONDS}
     battered, calm = Deployment(folder / "killed", values), Deployment(folder / "calm", values)
 
     battered.configure(**run)
-    sites = [HonestSite(battered.address, index, values) for index in range(clients)]
+    sites = _sites(battered.address, clients, values)
     server, chance = WatchedServer(battered), random.Random(seed)
     struck = Counter(_start_and_kill(server, chance) for _ in range(kills))
     # How far the run gets depends on the timing, so its length is set only now.
@@ -30,8 +38,7 @@ def prove(folder: Path, kills: int, clients: int, values: int, seed: int) -> Fin
 
     calm.configure(**run, rounds=rounds)
     with calm.serving():
-        calm_sites = [HonestSite(calm.address, index, values) for index in range(clients)]
-        check_sites(calm_sites, rounds, findings)
+        check_sites(_sites(calm.address, clients, values), rounds, findings)
 
     # Clients would send a lost round's updates again, so the final model alone cannot show one.
     again = [number for number, count in Counter(server.committed).items() if count > 1]
@@ -49,11 +56,16 @@ def prove(folder: Path, kills: int, clients: int, values: int, seed: int) -> Fin
         "kills": struck.total(),
         "they fell in": tally(struck),
         "rounds": rounds,
-        "trainings": f"{sum(site.trainings.total() for site in sites):,} by {clients} clients",
+        "trainings": f"{sum(site.trainings.total() for site in sites):,} by {len(sites)} clients",
         "final model": state["model"],
         "uninterrupted": calm_state["model"],
     }
     return findings
+
+
+def _sites(address: str, honest: int, values: int) -> list[HonestSite | FickleSite]:
+    fickle = [FickleSite(address, habit, values) for habit in HABITS]
+    return [*(HonestSite(address, index, values, fickle) for index in range(honest)), *fickle]
 
 
 def _start_and_kill(server: WatchedServer, chance: random.Random) -> str:

@@ -4,7 +4,7 @@ import random
 import shutil
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import fedserve
@@ -41,18 +41,11 @@ class Trial:
         """The fingerprint of each round, as `note_state` saw it."""
 
     def run(self, disk: Disk, label: str = "") -> None:
-        """The server retries by itself once it is up; before that, it is started again."""
+        """The server retries by itself, even if the fault strikes as it starts."""
         run = {**STATEFUL_RUN, "rounds": self._rounds, "keep_checkpoints": _KEEP}
         run |= {"clients_per_round": self._clients, "min_clients": self._clients}
         task = fedserve.Task(make_model(_VALUES))
-        server = fedserve.Server(run, task=task, disk=disk, state_dir=self.root / "state")
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(server)
-            except (OSError, StateError) as error:
-                if "injected" not in str(error):
-                    raise
-                stack.enter_context(server)
+        with fedserve.Server(run, task=task, disk=disk, state_dir=self.root / "state") as server:
             sites = [HonestSite(server.address, index, _VALUES) for index in range(self._clients)]
             check_sites(sites, self._rounds, self._findings, label)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -98,12 +98,13 @@ class Deployment:
 class HonestSite(threading.Thread):
     """A NumPy client. Each training draws new noise, so training twice would change the run."""
 
-    def __init__(self, address: str, index: int, values: int) -> None:
+    def __init__(self, address: str, index: int, values: int, after: Sequence[Any] = ()) -> None:
+        """In each round, it lets the sites in `after` answer first."""
         super().__init__(name=f"site-{index}", daemon=True)
         self.model = make_model(values)
         self.trainings: Counter[int] = Counter()
         self.error: Exception | None = None
-        self._address, self._index = address, index
+        self._address, self._index, self._after = address, index, after
         self.start()
 
     def run(self) -> None:
@@ -118,12 +119,15 @@ class HonestSite(threading.Thread):
                     self.trainings[round_.number] += 1
                     weight += 0.1 * (goal - weight + noise.random(weight.shape, np.float32))
                     self.model["steps"] += 1
-                    round_.submit(num_examples=10 + self._index)
+                    for site in self._after:
+                        site.await_answer(round_.number)
+                    if not round_.submit(num_examples=10 + self._index):
+                        raise Stuck(f"it was told that round {round_.number} came too late")
         except Exception as error:
             self.error = error
 
 
-def check_sites(sites: list[HonestSite], rounds: int, findings: Findings, label: str = "") -> None:
+def check_sites(sites: Sequence[Any], rounds: int, findings: Findings, label: str = "") -> None:
     """Waits for them to finish. Each must have trained just once in each round."""
     for site in sites:
         trained = -1

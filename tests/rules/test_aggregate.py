@@ -49,7 +49,7 @@ def test_torch_keeps_its_type(dtype, pack):
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
 @pytest.mark.parametrize("rule", ["median", "fedavg", "trimmed-mean", "multi-krum"])
 def test_the_order_of_rows_of_several_types_changes_nothing(kind, rule):
-    rows = [kind(np.float16([1, 2])), *(np.float32([1e5 + i, 3 - i]) for i in range(10))]
+    rows = [kind(np.float16([1, 2])), *(np.float32([1e5 + i, 3 - i * i]) for i in range(10))]
     results = [aggregate(rows[shift:] + rows[:shift], rule) for shift in (0, 1, 5)]
     expected = aggregate(np.float32([np.asarray(row) for row in rows]), rule)
     for result in results:

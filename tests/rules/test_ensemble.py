@@ -52,7 +52,7 @@ def test_a_member_that_the_run_is_too_small_for_is_left_out(caplog):
         "ensemble", {"f": 2}, clients_per_round=6, validator=validator_for(make_task())
     )
     assert list(rule.members) == ["fedavg", "median", "trimmed-mean"]
-    assert rule.min_updates == 5
+    assert rule.members["trimmed-mean"].min_updates == 5
     assert "leaves out krum: it needs 7" in caplog.text
 
 

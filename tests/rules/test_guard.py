@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fedserve.rounds.sampling import sample
+from fedserve.rules.guard.rule import Guard
 from tests.rules.federation import SHARD, Federation, make_task
 
 LEARNT = 0.8
@@ -191,3 +193,20 @@ def test_fltrust_weighs_by_agreement_and_ignores_length():
 def test_fltrust_stands_still_when_it_trusts_nobody():
     federation = Federation("fltrust")
     assert not federation.play(-federation.updates()).update.any()
+
+
+def test_selection_reads_only_the_records_of_the_clients_that_are_there():
+    class Watched(dict):
+        def __getitem__(self, client):
+            read.append(client)
+            return super().__getitem__(client)
+
+        def __iter__(self):
+            raise AssertionError("every record was read")
+
+        items = values = __iter__
+
+    read, records = [], Watched({f"site-{index}": "ggggg" for index in range(20_000)})
+    weights = Guard().sampling_weights({"records": records})
+    assert sample(["site-1", "site-2", "new"], 1, 0, 1, weights) == ["new"]
+    assert sorted(read) == ["new", "site-1", "site-2"]

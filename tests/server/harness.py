@@ -73,6 +73,17 @@ def federation(count=3, make_model=small_model, task=None, settings=None, **run)
             connection.close()
 
 
+def live_server(**run):
+    return fedserve.Server(run, task=fedserve.Task(small_model()), device="cpu")
+
+
+def take_part(server, name, train):
+    model = small_model()
+    with fedserve.Client(server.address, name, patience_seconds=2) as client:
+        for round_ in client.rounds(model):
+            train(round_)
+
+
 def fedserve_command(*arguments, **options):
     command = [sys.executable, "-m", "fedserve", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)

@@ -9,8 +9,11 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def relay(address, idle_seconds=60, bytes_per_second=None):
-    """Yields the relay's address, and a list that grows by one for each connection."""
+def relay(address, idle_seconds=60, bytes_per_second=None, cuts=lambda received: False):
+    """Yields the relay's address, and a list that grows by one for each connection.
+
+    `cuts` is asked whether to drop a connection, given the bytes that the server has sent on it.
+    """
     connections = []
 
     class Handler(socketserver.BaseRequestHandler):
@@ -19,8 +22,12 @@ def relay(address, idle_seconds=60, bytes_per_second=None):
             host, port = address.split(":")
             with suppress(OSError), socket.create_connection((host, int(port))) as upstream:
                 other = {self.request: upstream, upstream: self.request}
+                received = 0
                 while ready := select.select(list(other), [], [], idle_seconds)[0]:
                     if not (data := ready[-1].recv(1 << 16)):
+                        return
+                    received += len(data) * (ready[-1] is upstream)
+                    if cuts(received):
                         return
                     other[ready[-1]].sendall(data)
                     time.sleep(len(data) / bytes_per_second if bytes_per_second else 0)

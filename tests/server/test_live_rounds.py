@@ -15,7 +15,15 @@ from safetensors.numpy import load_file, save_file
 
 import fedserve
 from fedserve.rules.base import Outcome, Rule
-from tests.server.harness import fedserve_command, free_port, serving, small_model, wait_for
+from tests.server.harness import (
+    fedserve_command,
+    free_port,
+    live_server,
+    serving,
+    small_model,
+    take_part,
+    wait_for,
+)
 
 SITE = """
 import sys, time
@@ -47,17 +55,6 @@ def start_site():
     for process in processes:
         process.kill()
         process.communicate()
-
-
-def live_server(**run):
-    return fedserve.Server(run, task=fedserve.Task(small_model()), device="cpu")
-
-
-def take_part(server, name, train):
-    model = small_model()
-    with fedserve.Client(server.address, name, patience_seconds=2) as client:
-        for round_ in client.rounds(model):
-            train(round_)
 
 
 def test_serve_from_a_weights_file_to_an_exported_model(tmp_path, start_site):

@@ -1,6 +1,8 @@
 """Scenarios on a file system of their own. test_small_disk.py runs them in a mount namespace."""
 
 import errno
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from tests.resilience.rig import (
     outcome,
     wait_for,
 )
+from tests.server.harness import fedserve_command
 from tests.store.runs import play, stateful
 
 VALUES, ROUNDS = 20_000, 4
@@ -64,11 +67,51 @@ def full(folder):
 
 def read_only(folder):
     mount(folder / "backup", "size=8m")
-    with stateful(folder / "backup") as sites:
+    with stateful(folder / "backup/stopped") as sites:
         play(sites, 1, 2)
+        shutil.copytree(folder / "backup/stopped", folder / "backup/live")
+        without_index = shutil.ignore_patterns("*-shm")
+        shutil.copytree(folder / "backup/stopped", folder / "backup/bare", ignore=without_index)
     subprocess.run(["mount", "-o", "remount,bind,ro", folder / "backup"], check=True)
-    assert export_model(folder / "backup/runs/default", folder / "model", None) == 2
+    for copy in ("stopped", "live", "bare"):
+        assert export_model(folder / "backup" / copy / "runs/default", folder / "model", None) == 2
+
+
+def operated(folder):
+    """Started, read and paused with not a byte free, after a kill."""
+
+    def command(*arguments):
+        result = fedserve_command(*arguments, cwd=folder)
+        assert result.returncode == 0, (arguments, result.stderr, deployment.log.read_text())
+        return result.stdout
+
+    deployment, findings = Deployment(folder, VALUES), Findings()
+    run = {**STATEFUL_RUN, "clients_per_round": 2, "min_clients": 2}
+    mount(deployment.state_dir, "size=8m")
+    deployment.configure(**run, rounds=2)
+    with deployment.serving():
+        sites = [HonestSite(deployment.address, index, VALUES) for index in range(2)]
+        check_sites(sites, 2, findings)
+    fill(filler := deployment.state_dir / "filler", 0)
+    assert len(json.loads(command("audit"))["rounds"]) == 2
+    command("export", "state", "model.safetensors")
+
+    deployment.configure(**run, rounds=3)
+    with deployment.serving():
+        wait_for(lambda: "failed: " in deployment.log.read_text(), "the disk's refusal")
+        filler.unlink()
+        wait_for(lambda: "2 rounds committed" in deployment.log.read_text(), "the run to load")
+        wait_for(lambda: fedserve_command("status", cwd=folder).returncode == 0, "the operator")
+        fill(filler, 0)
+        command("run", "pause")
+        assert "paused" in command("status")
+        command("audit"), command("export", "state", "model.safetensors")
+        filler.unlink()
+        command("run", "resume")
+        sites = [HonestSite(deployment.address, index, VALUES) for index in range(2)]
+        wait_for(lambda: not any(site.is_alive() for site in sites), "the last round")
+    assert len(json.loads(command("audit"))["rounds"]) == 3 and not findings.broken
 
 
 if __name__ == "__main__":
-    {"full": full, "read_only": read_only}[sys.argv[1]](Path(sys.argv[2]))
+    {"full": full, "read_only": read_only, "operated": operated}[sys.argv[1]](Path(sys.argv[2]))

@@ -165,3 +165,40 @@ def test_a_newer_format_is_refused(state):
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(StateError, match=r"has format 99.*upgrade fedserve"):
         start(state)
+
+
+@pytest.fixture
+def crashed(state, tmp_path):
+    """Rounds 5 to 10 are only in the database's log."""
+    with stateful(state) as sites:
+        play(sites, *range(5, 11))
+        return shutil.copytree(state, tmp_path / "crashed")
+
+
+def every_file(state_dir):
+    files = (state_dir / "runs").rglob("*")
+    return {path: path.read_bytes() for path in files if path.is_file()}
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_refusing_and_reading_a_damaged_log_change_no_file(crashed, has_index):
+    log = crashed / f"{DATABASE}-wal"
+    flip_bit(log, log.stat().st_size // 4)
+    if not has_index:
+        (crashed / f"{DATABASE}-shm").unlink()
+    before = every_file(crashed)
+    with pytest.raises(StateError, match="missing or damaged"):
+        start(crashed)
+    assert fedserve_command("rollback", crashed, "--round", 4).returncode == 1
+    fedserve_command("audit", crashed)
+    fedserve_command("export", crashed, crashed.parent / "model.safetensors")
+    assert every_file(crashed) == before
+    flip_bit(log, log.stat().st_size // 4)
+    assert statuses(crashed) == ["committed"] * 10
+
+
+def test_a_start_that_is_refused_for_its_settings_changes_no_file(crashed):
+    before = every_file(crashed)
+    with pytest.raises(StateError, match="seed was"), stateful(crashed, seed=1):
+        pass
+    assert every_file(crashed) == before

@@ -1,11 +1,16 @@
+import shutil
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import fedserve
 from fedserve.errors import StateError
 from fedserve.store.writer import RunWriter
-from tests.server.harness import small_model
-from tests.store.runs import play, state_of, stateful, statuses
+from tests.ops.harness import cli, write_weights
+from tests.server.harness import small_model, take_part
+from tests.store.make_fixture import FIXTURES, serving
+from tests.store.runs import play, state_of, stateful, statuses, stored
 
 
 def test_a_restart_changes_nothing(state, tmp_path):
@@ -76,3 +81,37 @@ def test_a_setting_that_a_later_release_adds_counts_as_its_default(state):
         play(sites, 5)
     with pytest.raises(StateError, match="transfer was"), stateful(state, transfer="bfloat16"):
         pass
+
+
+@pytest.mark.parametrize("fate", ["replaced by an export", "deleted"])
+def test_a_run_needs_nothing_outside_its_state_directory(tmp_path, fate):
+    weights = write_weights(tmp_path)
+    run = {"weights": weights, "clients_per_round": 1, "rounds": 1}
+    for rounds in (1, 2):
+        with fedserve.Server({**run, "rounds": rounds}, state_dir=tmp_path / "state") as server:
+            take_part(server, "a", lambda round_: round_.submit(1, np.ones(36)))
+            assert (server.weights()["bias"] == rounds).all()
+        if fate == "deleted":
+            weights.unlink(missing_ok=True)
+        else:
+            cli("export", tmp_path / "state", weights)
+
+
+def test_another_weights_file_is_another_run(tmp_path):
+    with fedserve.Server({"weights": write_weights(tmp_path)}, state_dir=tmp_path / "state"):
+        other = tmp_path / "other.safetensors"
+    save_file({name: values + 1 for name, values in small_model().items()}, other)
+    with (
+        pytest.raises(StateError, match="weights was a file with checksum"),
+        fedserve.Server({"weights": other}, state_dir=tmp_path / "state"),
+    ):
+        pass
+
+
+def test_a_run_that_began_under_the_first_format_keeps_its_f(tmp_path):
+    state = shutil.copytree(FIXTURES / "format-1", tmp_path / "state")
+    for _ in range(2):  # before the migration, and after it
+        with serving(state) as sites, stored(state) as run:
+            assert run.fact("meaning")["rule_params"] == {"f": 0}
+            sites.server.close_round()
+            sites.server.open_round()

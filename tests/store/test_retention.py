@@ -1,8 +1,13 @@
+import math
+from itertools import pairwise
+
 import pytest
 
+from fedserve.config import RunConfig
 from fedserve.errors import StateError
 from fedserve.store import reader
 from fedserve.store.disk import Disk
+from fedserve.store.retention import Retention
 from fedserve.store.writer import RunWriter
 from tests.resilience.disks import FaultyDisk
 from tests.server.harness import fedserve_command
@@ -88,3 +93,26 @@ def test_foolsgold_touches_only_the_participants_files(tmp_path, monkeypatch):
         return len(reads), disk.operations.count("write"), disk.operations.count("sync")
 
     assert traffic(20) == traffic(4) == (4, 6, 7)
+
+
+def test_by_default_a_poisoning_found_late_can_still_be_undone(tmp_path):
+    with stateful(tmp_path / "poisoned", keep_milestones=True) as sites:
+        play(sites, *range(30))
+    with stored(tmp_path / "poisoned") as run:
+        assert run.kept_rounds() == [0, 1, 2, 4, 8, 16, *range(21, 31)]
+        needed = {file.name for n in run.kept_rounds() for file in run.contents(n).values()}
+        assert {path.name for path in run.files.iterdir()} == needed
+    roll_back(tmp_path / "poisoned", 4)
+    with stateful(tmp_path / "clean") as sites:
+        play(sites, *range(4))
+    assert state_of(tmp_path / "poisoned") == state_of(tmp_path / "clean")
+    assert RunConfig().keep_milestones
+
+
+def test_old_models_grow_with_the_logarithm_and_leave_no_wide_gap():
+    retention, kept = Retention(10, milestones=True), []
+    for newest in range(5000):
+        kept = [version for version in [*kept, newest] if retention.wants(version, newest)]
+        assert kept[0] == 0 and len(kept) <= 12 + 2 * math.log2(newest + 1)
+        # Undoing harm that began just after a kept model costs few more rounds than it has had.
+        assert all(newest - old <= 4 * (newest - new + 1) for old, new in pairwise(kept))

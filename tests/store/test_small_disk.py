@@ -24,3 +24,8 @@ def test_a_full_disk_delays_the_run_and_changes_nothing(tmp_path):
 def test_a_backup_on_a_read_only_disk_can_be_exported(tmp_path):
     result = run_scenario("read_only", tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_server_starts_and_can_be_paused_and_read_on_a_full_disk(tmp_path):
+    result = run_scenario("operated", tmp_path)
+    assert result.returncode == 0, result.stderr

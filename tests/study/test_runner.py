@@ -1,6 +1,7 @@
 import psutil
 import pytest
 
+from fedserve_lab.provenance import this_fedserve
 from fedserve_lab.result import SimulationResult
 from fedserve_lab.study.attempt import Attempt
 from fedserve_lab.study.plan import plan
@@ -101,3 +102,16 @@ def test_a_bad_command_gets_one_line(arguments, message):
     status, output = run_study(*arguments)
     assert (status, output.count("\n")) == (1, 1)
     assert message in output
+
+
+def test_results_of_different_versions_are_never_mixed_unannounced(tmp_path):
+    text = 'task = "femnist"\nrule = ["fedavg", "krum"]'
+    path, store = write_study(tmp_path, text), Store(tmp_path)
+    old, new = plan(path).runs
+    store.save(old, result_of(old, [0.5]), seconds=1)
+    output = " ".join(run_study(path, "--out", tmp_path, "--dry-run")[1].split())
+    assert f"(1 by 0.1.0, 1 by {this_fedserve()})" in output
+    store.save(new, result_of(new, [0.5]).model_copy(update={"made_by": this_fedserve()}), 1)
+    assert "mixes runs" in run_study(path, "--out", tmp_path)[1]
+    assert "mixes runs" in (tmp_path / "report.html").read_text()
+    assert this_fedserve() in (tmp_path / "runs.csv").read_text()

@@ -20,10 +20,9 @@ from fedserve.wire.addresses import is_loopback, split_address
 from fedserve.wire.credentials import TOKEN_KEY, TOKEN_PREFIX
 
 log = logging.getLogger("fedserve")
+# aiohttp logs a traceback for each malformed request, which anyone can send.
 _http_log = logging.getLogger("fedserve.http")
-_http_log.disabled = (
-    True  # aiohttp logs a traceback for each malformed request, which anyone can send
-)
+_http_log.disabled = True
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -88,18 +87,22 @@ class Web:
     async def _listen(self, host: str, port: int) -> str:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host.strip("[]"), port), family=family)
-        self._listener = await asyncio.get_running_loop().create_server(self._accept, sock=listener)
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: _Arrival(self._admit), sock=listener
+        )
         self._names.add(host.strip("[]").lower())
         return f"http://{host}:{listener.getsockname()[1]}"
 
-    def _accept(self) -> asyncio.Protocol:
+    def _admit(self, transport: asyncio.BaseTransport) -> None:
         """aiohttp bounds neither the number of connections nor the wait for a request."""
         assert self._runner.server
         if len(self._runner.server.connections) >= MAX_CONNECTIONS:
-            return _TurnedAway()
+            transport.close()
+            return
         connection = self._runner.server()
+        transport.set_protocol(connection)
+        connection.connection_made(transport)
         asyncio.get_running_loop().call_later(CONNECTION_SECONDS, _cut, connection)
-        return connection
 
     async def close(self) -> None:
         self._listener.close()
@@ -179,6 +182,9 @@ def _cut(connection: web.RequestHandler) -> None:
         connection.transport.abort()
 
 
-class _TurnedAway(asyncio.Protocol):
+class _Arrival(asyncio.Protocol):
+    def __init__(self, admit: Callable[[asyncio.BaseTransport], None]) -> None:
+        self._admit = admit
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        transport.close()
+        self._admit(transport)
