@@ -2,6 +2,8 @@
 
 import socket
 import ssl
+import time
+from contextlib import suppress
 
 import grpc
 
@@ -11,6 +13,7 @@ from fedserve.wire.credentials import TOKEN_KEY, TOKEN_PREFIX, Credentials
 from fedserve.wire.options import CLIENT_OPTIONS
 
 _PROBE_SECONDS = 2
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _ASK_FOR_FILE = "ask the operator for a current credentials file (`fedserve enrol`)"
 _WRONG_NAME = (
     "the server's certificate does not name {host}; dial a name that it has, "
@@ -56,6 +59,14 @@ class Channel:
             )
         else:
             self.grpc = grpc.insecure_channel(address, options)
+
+    def pause(self, seconds: float, cause: str) -> None:
+        """Older releases of gRPC make progress on a new connection only while a call waits."""
+        until = time.monotonic() + seconds
+        if "failed to connect" in cause:
+            with suppress(grpc.RpcError):
+                self.grpc.unary_unary(_HEALTH_CHECK)(b"", seconds, wait_for_ready=True)
+        time.sleep(max(0, until - time.monotonic()))
 
     def lasting_fault(self, error: grpc.RpcError) -> str | None:
         """What is wrong and how to put it right, if the two ends cannot agree on TLS."""

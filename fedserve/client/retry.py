@@ -57,7 +57,7 @@ class Retrier:
                 report = log.info if asked_pause or self._quiet else log.warning
                 report("waiting for the server at %s (%s)", address, cause)
             self._check_patience(time.monotonic() - failing_since, cause)
-            time.sleep(max(pause, asked_pause) * _jitter.uniform(1, 1.5))
+            self._channel.pause(max(pause, asked_pause) * _jitter.uniform(1, 1.5), cause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _asked_pause(self, error: grpc.RpcError) -> float:

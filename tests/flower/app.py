@@ -26,6 +26,6 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    strategy = Robust(fraction_evaluate=0.0, min_train_nodes=3, min_available_nodes=3)
+    strategy = Robust(fraction_evaluate=0.0, min_train_nodes=4, min_available_nodes=4)
     result = strategy.start(grid, ArrayRecord([np.zeros(2, np.float32)]), num_rounds=2)
     Path(context.run_config["out"]).write_text(json.dumps(result.arrays["0"].numpy().tolist()))

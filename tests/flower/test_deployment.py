@@ -64,7 +64,7 @@ def test_a_deployed_flower_app_survives_nan_and_a_liar(tmp_path):
 
         start("flower-superlink --disable-runtime-dependency-installation", port)
         wait_for(lambda: listening(port), 120)
-        for index in range(3):
+        for index in range(4):
             node = f"flower-supernode --superlink=127.0.0.1:{port} --node-config=index={index}"
             start(node, free_port())
         subprocess.run(["flwr", "run", app, "here"], env=env, check=True, timeout=120)
