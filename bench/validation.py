@@ -28,7 +28,7 @@ from fedserve.tasks.dataset import SimulationTask
 from fedserve.tasks.registry import load_task
 from fedserve.tensors.describe import describe
 from fedserve.tensors.difference import float_difference
-from fedserve.tensors.named import load_into
+from fedserve.tensors.named import load_into, named_tensors
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator
 from fedserve_lab.partitions import by_degree
@@ -78,7 +78,9 @@ class Comparison:
                     self.task.train(
                         self.client_model, *data.train.take(shards[client]), self.config
                     )
-                update = float_difference(self.client_model, start, self.state.layout)
+                update = float_difference(
+                    named_tensors(self.client_model), start, self.state.layout
+                )
                 rows.append(-10 * update if len(rows) < self.attackers else update)
             yield self.backend.matrix(rows)
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fedserve.server.embedded import Server
     from fedserve.tasks.dataset import Examples, SimulationTask, TaskData
     from fedserve.tasks.task import Task
+    from fedserve.tensors.files import load_weights
 
 __all__ = [
     "Client",
@@ -25,6 +26,7 @@ __all__ = [
     "UpdateRefused",
     "aggregate",
     "explain",
+    "load_weights",
 ]
 
 # Loaded on first use, so that a client never imports the server or the native kernels.
@@ -34,6 +36,7 @@ _HOMES = {
     "SimulationTask": "fedserve.tasks.dataset",
     "TaskData": "fedserve.tasks.dataset",
     "explain": "fedserve.rules.aggregate",
+    "load_weights": "fedserve.tensors.files",
     "Server": "fedserve.server.embedded",
     "Task": "fedserve.tasks.task",
     "aggregate": "fedserve.rules.aggregate",

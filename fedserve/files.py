@@ -10,9 +10,23 @@ from tempfile import TemporaryDirectory
 from fedserve.errors import ConfigError
 
 
+def require_posix() -> None:
+    if sys.platform == "win32":
+        raise ConfigError(
+            "a server and its state directory need Linux, macOS or WSL; "
+            "on Windows, run a site, or an operator's commands with --credentials"
+        )
+
+
+def lock_exclusively(descriptor: int, wait: bool = True) -> None:
+    import fcntl  # which Windows lacks
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
 def sync(path: Path) -> None:
     """For a file or a folder."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
             import fcntl
@@ -39,7 +53,8 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
         draft.chmod(mode)
         sync(draft)
         draft.replace(path)
-    sync(path.parent)
+    if sys.platform != "win32":  # which cannot open a folder
+        sync(path.parent)
 
 
 def fingerprint(path: Path) -> tuple[int, int, int] | None:

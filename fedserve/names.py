@@ -12,13 +12,11 @@ _FORMULA_START = re.compile(r"""(^|;)(?=[\s"]*[=+@-])""")
 
 
 def check_name(kind: str, name: str) -> str:
-    if (
-        not isinstance(name, str)
-        or len(name.encode()) > MAX_NAME_LENGTH
-        or not _NAME.fullmatch(name)
-    ):
+    if not isinstance(name, str):
+        raise ConfigError(f"a {kind} is text, not a {type(name).__name__}")
+    if len(name.encode()) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise ConfigError(
-            f"{kind} {str(name)[:40]!r} is not allowed: use up to {MAX_NAME_LENGTH} letters, "
+            f"{kind} {name[:40]!r} is not allowed: use up to {MAX_NAME_LENGTH} letters, "
             "digits and the marks . _ - @, starting with a letter or digit"
         )
     return name

@@ -10,6 +10,7 @@ need qemu-aarch64 qemu-user
 need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
 need npm npm
 need git git
+need nginx nginx-light
 need unshare util-linux
 [ -d /usr/share/datasets/fashion-mnist ] || missing+=(dataset-fashion-mnist)
 [ ${#missing[@]} -gt 0 ] || exit 0

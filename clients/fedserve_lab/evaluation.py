@@ -44,7 +44,7 @@ class Evaluation:
         """Waits for the scores, and returns the workers' seconds."""
         import torch
 
-        from fedserve.validation.metric import accuracy, score_outputs
+        from fedserve.validation.metric import accuracy, are_class_scores, score_outputs
 
         task, shares = self._scenario.task, [job.result() for job in self._jobs]
         for index, (name, (_, targets)) in enumerate(_test_sets(self._scenario).items()):
@@ -53,7 +53,7 @@ class Evaluation:
             if name == "backdoor":
                 result.backdoor_accuracy = accuracy(*pair)
             else:
-                result.accuracy = score_outputs(task, *pair)
+                result.accuracy = score_outputs(task, *pair, are_class_scores(*pair))
         if task.evaluate:
             result.accuracy = self._evaluated()
         return sum(share.seconds for share in shares)

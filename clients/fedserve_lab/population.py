@@ -1,5 +1,6 @@
 """The simulated clients: their names and their data."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from fedserve.errors import ConfigError, DataError
 from fedserve.names import check_name
 from fedserve.tasks.dataset import Examples, Rows, SimulationTask, TaskData
-from fedserve.tensors.named import dtype_name, named_tensors
+from fedserve.tensors.arrays import dtype_name
+from fedserve.tensors.named import named_tensors
 from fedserve_lab import partitions
 from fedserve_lab.seeds import stream
 from fedserve_lab.settings import Settings
@@ -28,6 +30,8 @@ def load_data(task: SimulationTask) -> TaskData:
 
 def checked(name: str, given: Any, task: SimulationTask, classes: int | None) -> Examples:
     """(inputs, targets) as arrays of the types that the model and its loss take."""
+    if not (isinstance(given, tuple | list) and len(given) == 2) or isinstance(given[0], Mapping):
+        raise DataError(f"the lab deals out the {name} data, so it must be two arrays")
     inputs, targets = map(np.asarray, given)
     if not 0 < len(inputs) == len(targets):
         raise DataError(f"the {name} data has {len(inputs)} inputs and {len(targets)} targets")

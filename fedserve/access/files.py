@@ -1,13 +1,12 @@
 """Files that only their owner can read."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedserve.errors import StateError
-from fedserve.files import replacing
+from fedserve.files import lock_exclusively, replacing, require_posix
 
 
 def access_folder(state_dir: Path) -> Path:
@@ -21,6 +20,7 @@ def operator_path(state_dir: Path) -> Path:
 @contextmanager
 def changing(state_dir: Path) -> Iterator[None]:
     """Takes turns with every other process that changes the access folder."""
+    require_posix()
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = access_folder(state_dir)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -28,7 +28,7 @@ def changing(state_dir: Path) -> Iterator[None]:
         raise StateError(f"{folder} belongs to another user; run this command as that user")
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock_exclusively(descriptor)
         yield
     finally:
         os.close(descriptor)

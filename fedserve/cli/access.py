@@ -50,6 +50,9 @@ def certify(
         hosts = current.hosts if current else [split_address(where.listen)[0]]
     issued = certificates.certify(where.state_dir, hosts)
     typer.echo(f"certified {', '.join(issued.hosts)} until {issued.expires.date()}")
+    for host in issued.hosts:
+        if "_" in host:
+            typer.echo(f"Java clients cannot dial {host}, for its _; give them a name without one")
     if first_time:
         typer.echo(f"the server of {where.state_dir} uses TLS from its next start")
 

@@ -31,6 +31,10 @@ def serve(
     import os
     import sys
 
+    from fedserve.files import require_posix
+
+    require_posix()
+
     from fedserve.config import load_config
     from fedserve.server.monitor.logs import configure_logging
     from fedserve.server.process import serve_until_signalled

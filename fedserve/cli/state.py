@@ -13,7 +13,9 @@ StateDir = Annotated[Path, typer.Argument(help="The server's state directory or 
 
 def export(
     state_dir: StateDir,
-    model: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    model: Annotated[
+        Path, typer.Argument(help="The file to write: safetensors, or PyTorch's if it ends in .pt.")
+    ],
     run: RunOption = None,
     number: Annotated[
         int | None, typer.Option("--round", help="A kept round instead of the latest.")

@@ -1,4 +1,4 @@
-"""Opens a channel to a server, and explains the failures of TLS that waiting will not cure."""
+"""Opens a channel to a server, and explains the failures that waiting will not cure."""
 
 import socket
 import ssl
@@ -69,10 +69,15 @@ class Channel:
         time.sleep(max(0, until - time.monotonic()))
 
     def lasting_fault(self, error: grpc.RpcError) -> str | None:
-        """What is wrong and how to put it right, if the two ends cannot agree on TLS."""
+        """What is wrong and how to put it right, if it is a matter of TLS or of a proxy's limit."""
+        details = (error.details() or "").lower()
+        if "status: 413" in details:
+            return (
+                "a proxy on the way refuses so large an upload (HTTP 413); "
+                "in nginx, set `client_max_body_size 0`"
+            )
         if error.code() != grpc.StatusCode.UNAVAILABLE:
             return None
-        details = (error.details() or "").lower()
         if self._ca:
             if "certificate_verify_failed" in details:  # older releases of gRPC do not say why
                 details += self._certificate_fault() or ""

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from numbers import Integral
 from os import PathLike
 from typing import Any, Self
 
 from fedserve.client.connection import Connection
 from fedserve.client.round import Round
 from fedserve.client.session import Session
+from fedserve.client.site_model import SiteModel
 from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, NotOnOffer, UpdateRefused
 from fedserve.names import check_name, stated_reason
-from fedserve.tensors.named import load_into, named_tensors
-from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.credentials import Credentials
 
@@ -30,7 +30,7 @@ class Client:
     def __init__(
         self,
         address: str | Connection | None = None,
-        client_id: str | None = None,
+        client_id: str | int | None = None,
         *,
         credentials: str | PathLike[str] | None = None,
         run: str = "",
@@ -38,10 +38,12 @@ class Client:
     ) -> None:
         enrolled = None if credentials is None else Credentials.load(credentials)
         if enrolled:
-            address, client_id = address or enrolled.address, client_id or enrolled.name
+            address = address or enrolled.address
+            client_id = enrolled.name if client_id in (None, "") else client_id
         if address is None or client_id is None:
             raise ConfigError('a Client needs credentials="FILE", or an address and a client_id')
-        self._caller = pb.Caller(run=run, client_id=check_name("client id", client_id))
+        name: Any = str(client_id) if isinstance(client_id, Integral) else client_id
+        self._caller = pb.Caller(run=run, client_id=check_name("client id", name))
         self._owns_connection = not isinstance(address, Connection)
         self._connection = (
             address if isinstance(address, Connection) else Connection(address, enrolled)
@@ -49,7 +51,7 @@ class Client:
         self._patience = patience_seconds
         self._session: Session | None = None
         self._round: Round | None = None
-        self._has_frozen: Any = None
+        self._site: SiteModel | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -93,12 +95,13 @@ class Client:
 
     def receive(self, model: Any) -> Round | None:
         """Waits until this client is selected, and loads `model`. None once the run is over."""
-        session, refused = self._join(model), None
+        site, refused = self._join(model), None
+        session = site.session
         while True:
             news = session.poll()
             if news.HasField("finished"):
                 with suppress(NotOnOffer):  # the operator has resumed the run meanwhile
-                    self._finish(session, model, news.finished.model_hash)
+                    self._finish(site, news.finished.model_hash)
                     return None
             if not news.HasField("assignment"):
                 continue
@@ -107,39 +110,30 @@ class Client:
                 continue
             self._round = None
             try:
-                start = self._load(session, model, news.assignment.model_hash)
+                start = site.fetch(news.assignment.model_hash)
             except NotOnOffer as error:
                 if refused == news.assignment:  # once may be a restart, which reopens the round
                     session.decline(news.assignment.round, stated_reason(str(error)))
                 refused = news.assignment
                 continue
-            self._round = Round(session, news.assignment, model, start)
+            self._round = Round(site, news.assignment, start)
             return self._round
 
-    def _join(self, model: Any) -> Session:
-        tensors = named_tensors(model)
+    def _join(self, model: Any) -> SiteModel:
         try:
-            self.session.layout.match(tensors)
+            if self._site and self._site.model is model and self._site.session is self.session:
+                self._site.check_fit()
+            else:
+                self._site = SiteModel(model, self.session)
         except UpdateRefused as refusal:
             client = self.session.caller.client_id
             raise UpdateRefused(f"{client} cannot take part: {refusal}") from None
-        return self.session
+        return self._site
 
-    def _load(self, session: Session, model: Any, model_hash: str) -> Arrays:
-        layout = session.layout
-        if self._has_frozen is not model:
-            held = named_tensors(model).keys()
-            if any(held & spec.names for spec in layout.frozen):
-                load_into(model, session.download(session.description.frozen_hash, layout.frozen))
-            self._has_frozen = model
-        start = session.download(model_hash, layout.exchanged)
-        load_into(model, start)
-        return start
-
-    def _finish(self, session: Session, model: Any, model_hash: str) -> None:
+    def _finish(self, site: SiteModel, model_hash: str) -> None:
         self._round = None
         try:
-            self._load(session, model, model_hash)
+            site.fetch(model_hash)
         except ConnectionFailed as error:
             raise ConnectionFailed(
                 f"the run is over, but its final model could not be fetched: {error}"

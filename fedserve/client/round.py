@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedserve.client.connection import checksum
-from fedserve.client.session import Session, Upload
+from fedserve.client.session import Upload
+from fedserve.client.site_model import SiteModel
 from fedserve.errors import FedserveError, UpdateRefused
 from fedserve.names import stated_reason
+from fedserve.tensors.arrays import as_numpy
 from fedserve.tensors.difference import float_difference, integer_values
-from fedserve.tensors.named import as_numpy
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import as_bytes
@@ -22,15 +23,17 @@ from fedserve.wire.chunks import as_bytes
 log = logging.getLogger("fedserve")
 
 _INT64_MAX = 2**63 - 1
+_GLANCE_BYTES = 4096  # enough to tell nearly any real update from zero
 
 
 class Round:
-    def __init__(self, session: Session, assignment: pb.Assignment, model: Any, start: Arrays):
+    def __init__(self, site: SiteModel, assignment: pb.Assignment, start: Arrays) -> None:
+        session = site.session
         self.number: int = assignment.round
         self.config = session.config()
         self.assignment = assignment
-        self._session, self._model, self._start = session, model, start
-        self._integers = integer_values(model, session.layout)
+        self._session, self._site, self._start = session, site, start
+        self._integers = integer_values(start, session.layout)
         self.answer: Callable[[], object] | None = None
         """Sends this client's answer. It is kept, as a restarted server will ask again."""
         self.accepted: Upload | None = None
@@ -39,8 +42,9 @@ class Round:
         """The model as it is now minus the model as it was loaded, as one flat vector."""
         if self.answer:
             raise FedserveError(f"round {self.number} has been answered already")
-        update = float_difference(self._model, self._start, self._session.layout)
-        self._integers = integer_values(self._model, self._session.layout)
+        tensors, layout = self._site.tensors(), self._session.layout
+        update = float_difference(tensors, self._start, layout)
+        self._integers = integer_values(tensors, layout)
         return update
 
     def submit(self, num_examples: int, update: ArrayLike | None = None) -> bool:
@@ -52,6 +56,8 @@ class Round:
             raise UpdateRefused(f"round {self.number} has been answered already", "duplicate")
         try:
             header, parts = self.encode(num_examples, update)
+            if update is None and _is_zero(parts[0]):
+                self._site.note_unchanged()
         except UpdateRefused as refusal:
             reason = stated_reason(refusal.reason)
             self._answer_with(partial(self._session.decline, self.number, reason, True))
@@ -103,6 +109,11 @@ class Round:
     def _refused(self, reason: str) -> str:
         client = self._session.caller.client_id
         return f"round {self.number}: the update from {client} was refused: {reason}"
+
+
+def _is_zero(payload: memoryview) -> bool:
+    data = np.frombuffer(payload, np.uint8)
+    return not (data[-_GLANCE_BYTES:].any() or data[:_GLANCE_BYTES].any() or data.any())
 
 
 def _copy_of(update: ArrayLike) -> NDArray[np.float32]:

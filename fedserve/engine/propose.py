@@ -13,6 +13,7 @@ from fedserve.engine.state import EngineState, Floats32, StoredVectors
 from fedserve.engine.weigh import Weighed
 from fedserve.errors import ConfigError
 from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.models import lower_median
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,7 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
     )
     outcome = setup.rule.aggregate(backend.matrix([each.row for each in sent]), context)
     trusted = [each for row, each in enumerate(sent) if row not in outcome.excluded]
-    # The lower median is a value that some client sent, and an honest one's while most are honest.
-    ordered = np.sort([each.integers for each in trusted or sent], axis=0)
-    integers = ordered[(len(ordered) - 1) // 2]
+    integers = lower_median([each.integers for each in trusted or sent])
     update = _checked_update(setup, outcome)
     return Proposal(updates, outcome, context.notes, vectors.changed, update, integers)
 

@@ -12,7 +12,8 @@ from fedserve.rules.registry import default_rule, make_rule
 from fedserve.tasks.task import Task
 from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
-from fedserve.validation import make_validator
+from fedserve.tensors.state import ModelState
+from fedserve.validation import make_validator, what_would_be_stronger
 from fedserve.validation.scorer import Scorer
 
 log = logging.getLogger("fedserve")
@@ -48,7 +49,14 @@ def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | Non
         strict=config.strict,
         validator=validator,
     )
+    if not config.rule:
+        stronger = what_would_be_stronger(task, name)
+        log.info(
+            "the default rule for this task is %s%s", name, f"; {stronger}" if stronger else ""
+        )
     quorum = _quorum(config, name, rule)
+    if validator and (rule.needs or config.report_score):
+        validator.try_out(ModelState.of(task.model, layout), trains=rule.needs == "recipe")
     backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
     return Setup(config, layout, backend, validator, rule, name, quorum, training)
 

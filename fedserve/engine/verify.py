@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from fedserve.tensors.layout import TensorSpec
 from fedserve.tensors.state import ModelState
 
 _MOST_INTEGER_TRIALS = 16  # each is a pass over the validation data, which a site can cause
+_GRAVE_LOSS = 0.05  # of the score; honest integers, such as zero points, cost a little by chance
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Verdict:
     @property
     def is_broken(self) -> bool:
         return self.overflows or self.fails_task
+
+
+class _HeldBack(NamedTuple):
+    account: str
+    is_grave: bool
 
 
 class _Candidate:
@@ -83,11 +90,13 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
 
     candidate, held = _with_integers(setup, candidate, proposal, judging)
     if held:
-        withheld.append(held)
-        alert = f"not applied: {held}"
+        withheld.append(held.account)
+        alert = f"not applied: {held.account}" if held.is_grave else None
     verdict = Verdict(candidate.model, moments, withheld=tuple(withheld), alert=alert)
     if _same_model(candidate.model, before.model):
-        return replace(verdict, failure=alert or "the updates leave the model as it is")
+        return replace(
+            verdict, failure="; ".join(withheld) or "the updates leave the model as it is"
+        )
     if not (candidate.is_scored or (setup.validator and setup.config.report_score)):
         return verdict
     if candidate.score is None:
@@ -136,7 +145,7 @@ def _harm_of_step(
 
 def _with_integers(
     setup: Setup, candidate: _Candidate, proposal: Proposal, judging: bool
-) -> tuple[_Candidate, str | None]:
+) -> tuple[_Candidate, _HeldBack | None]:
     """Takes the new integer tensors; if `judging`, only those that do not lower the score."""
     values, current = proposal.integers, candidate.model.integers
     changed = [s for s, span in setup.layout.integers if (values[span] != current[span]).any()]
@@ -159,11 +168,14 @@ def _with_integers(
             held += group
     if not (held := held + [spec for group in groups for spec in group]):
         return candidate, None
-    return candidate, (
+    assert worst
+    account = (
         f"the new values of {some_of([repr(spec.name) for spec in held])}, from "
         f"{some_of(_senders(setup, proposal, candidate.model, held))}: "
         f"they would give {worst} instead of {candidate}"
     )
+    bearable = (candidate.score or 0.0) - _GRAVE_LOSS * abs(candidate.score or 0.0)
+    return candidate, _HeldBack(account, worst.score is None or worst.score < bearable)
 
 
 def _senders(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedserve.client.client import Client
-from fedserve.client.session import Session
 from fedserve.errors import ConfigError, UpdateRefused
+from fedserve.tensors.binding import positional_order
 
 log = logging.getLogger("fedserve")
 
@@ -22,8 +22,9 @@ def run_numpy_client(
     started from a weights file whose tensors are not named "0", "1" and so on.
     """
     with Client(*arguments, **options) as client:
-        specs = {name: spec for spec in client.session.layout.specs for name in spec.names}
-        names = list(names or _order(client.session))
+        layout = client.session.layout
+        specs = {name: spec for spec in layout.specs for name in spec.names}
+        names = list(names or positional_order(layout, client.session.description.declared_order))
         if sorted(names) != sorted(specs):
             raise ConfigError(f"names must list each of the run's tensors once: {sorted(specs)}")
         model = {name: np.empty(specs[name].shape, specs[name].dtype) for name in names}
@@ -39,15 +40,3 @@ def run_numpy_client(
             except UpdateRefused as refusal:
                 log.warning("%s", refusal)
             model.update(loaded)
-
-
-def _order(session: Session) -> Sequence[str]:
-    if session.description.declared_order:
-        return list(session.description.declared_order)
-    names = [name for spec in session.layout.specs for name in spec.names]
-    if not all(name.isdecimal() for name in names):
-        raise ConfigError(
-            "the server's weights file does not say in which order its tensors go; "
-            "pass names=list(model.state_dict())"
-        )
-    return sorted(names, key=int)

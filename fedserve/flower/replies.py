@@ -12,6 +12,7 @@ from fedserve.engine.state import Contribution
 from fedserve.errors import UpdateRefused
 from fedserve.names import one_line
 from fedserve.tensors.difference import float_difference, integer_values
+from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import Arrays
 
 _MAX_EXAMPLES = Limits().max_examples
@@ -34,7 +35,7 @@ def read_update(reply: Message, key: str, start: Arrays, setup: Setup) -> Contri
     if len(records) != 1:
         raise UpdateRefused(f"the reply has {len(records)} ArrayRecords instead of one")
     try:
-        model = {name: array.numpy() for name, array in records[0].items()}
+        model = named_tensors({name: array.numpy() for name, array in records[0].items()})
     except Exception as error:  # NumPy's parser fails in many ways on hostile bytes
         raise UpdateRefused(f"its arrays cannot be read: {one_line(str(error))}") from error
     row = setup.backend.from_host(float_difference(model, start, setup.layout))

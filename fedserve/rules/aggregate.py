@@ -1,7 +1,8 @@
 """The rules as plain functions of an array, with no server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from fedserve.rules.base import Outcome, RoundContext, VectorMemory
 from fedserve.rules.parameters import whole
 from fedserve.rules.registry import BUILT_IN, default_f, make_rule
 
+_BY_COORDINATE = ("fedavg", "median", "trimmed-mean")
+
 
 def aggregate(
     updates: Any,
@@ -26,10 +29,11 @@ def aggregate(
 ) -> Any:
     """Combines n updates into one: (n, d) NumPy, PyTorch or CuPy in, (d,) of the same kind out.
 
-    A list of rows works too. The result's type is the one that holds every row, and the input
-    is never changed or aliased. `f`, the number of attackers to allow for, defaults to a fifth of
-    n, and at least 1. `params` are the rule's own and those of `explain`. A row holding NaN or
-    infinity, an unknown parameter or an n too small for the rule raises a `ValueError`.
+    A list of rows works too, and a list of state dicts gives one. The result's type is the one
+    that holds every row, and the input is never changed or aliased. `f`, the number of attackers
+    to allow for, defaults to a fifth of n, and at least 1. `params` are the rule's own and those of
+    `explain`. A row holding NaN or infinity, an unknown parameter or an n too small for the rule
+    raises a `ValueError`.
 
     >>> aggregate([[1, 7], [2, 6], [40, -30]], rule="median")
     array([2., 6.], dtype=float32)
@@ -54,6 +58,18 @@ def explain(
     `num_examples` weights `fedavg` and `clipped-mean`. Rules that remember earlier rounds keep
     their state in `memory`, a dict passed to each call, and tell rows apart by `client_ids`.
     """
+    if _are_models(updates):
+        from fedserve.rules.models import combine
+
+        options: dict[str, Any] = {
+            "strict": strict,
+            "num_examples": num_examples,
+            "client_ids": client_ids,
+        }
+        on_rows = partial(
+            explain, rule=rule, f=f, threads=threads, memory=memory, **options, **params
+        )
+        return combine(updates, on_rows, rule in _BY_COORDINATE and not params.get("nnm"))
     threads = None if threads is None else whole("threads", threads, least=1)
     with on_device_of(updates[0] if isinstance(updates, list | tuple) and updates else updates):
         matrix, restore = read_updates(updates, threads)
@@ -79,6 +95,13 @@ def explain(
         # Someone else's rule may hand back one of the caller's rows.
         update = outcome.update if rule in BUILT_IN else outcome.update.copy()
         return replace(outcome, update=restore(update))
+
+
+def _are_models(updates: Any) -> bool:
+    first = updates[0] if isinstance(updates, list | tuple) and updates else None
+    if isinstance(first, list | tuple):  # a list of layers, as Flower has them, or of numbers
+        return any(getattr(layer, "ndim", 0) or isinstance(layer, tuple) for layer in first[:2])
+    return isinstance(first, Mapping)
 
 
 def _counts(num_examples: ArrayLike, n: int) -> Floats:

@@ -38,6 +38,9 @@ class Trainer(Validator, Protocol):
     client_examples: int | None
     """How many a typical client holds, if the task says."""
 
+    most_examples: int | None
+    """How many `train` may be given at once, if they must be read into memory for it."""
+
     def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
         """The update that a client holding these examples would send."""
 

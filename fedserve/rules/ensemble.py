@@ -30,11 +30,12 @@ class _MemberMemory:
 
 class Ensemble(Rule):
     name = "ensemble"
-    needs = "validation"
 
     def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
         self.members = members
         self.matrix_copies = max(member.matrix_copies for member in members.values())
+        trains = any(member.needs == "recipe" for member in members.values())
+        self.needs = "recipe" if trains else "validation"
         self.racing = flag("racing", racing)
 
     @property

@@ -23,7 +23,7 @@ class FLTrust(Rule):
         assert isinstance(trainer, Trainer)
         # The same root set every round, repeated until it takes as many steps as a client does.
         everything = np.random.default_rng(context.seed % 2**64).permutation(len(trainer.strata))
-        size = int(np.median(client_sizes(context, trainer)))
+        size = int(min(np.median(client_sizes(context, trainer)), trainer.most_examples or np.inf))
         root = np.resize(everything[: self.root_examples], size)
         own = trainer.train(context.model, root, int(context.random().integers(2**31)))
         if backend.first_non_finite(own) is not None:

@@ -1,5 +1,6 @@
 """A loaded run's model, rows and store. It blocks, so it works off the event loop."""
 
+import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,9 @@ from fedserve.store.reader import Checkpoint
 from fedserve.store.retention import Retention
 from fedserve.store.writer import Closing, RunWriter
 from fedserve.tensors.state import Arrays
+from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import as_bytes
+from fedserve.wire.layouts import to_messages
 
 
 class _VectorsOnDisk:
@@ -45,7 +48,7 @@ class Committer:
         declared_order: Sequence[str],
         memory_budget: int | None,
     ) -> None:
-        self.setup, self.declared_order = setup, declared_order
+        self.setup = setup
         self._policy, self._store = policy, store
         self.damage = store.recover()
         newest = store.checkpoint()
@@ -59,6 +62,14 @@ class Committer:
         )
         self.model = Downloadable(setup.layout.exchanged, self._state.model.tensors())
         self.frozen = Downloadable(setup.layout.frozen, self._state.model.frozen)
+        self.description = pb.DescribeResponse(
+            tensors=to_messages(setup.layout),
+            layout_hash=setup.layout.hash,
+            frozen_hash=self.frozen.hash if setup.layout.frozen else "",
+            update_dtype=setup.config.transfer,
+            config_json=json.dumps(setup.training),
+            declared_order=declared_order,
+        ).SerializeToString()
         self.rows = setup.backend.row_store(
             policy.slots,
             setup.layout.float_count,

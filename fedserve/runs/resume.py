@@ -6,9 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
-
 from fedserve.config import RunConfig, ServerConfig
 from fedserve.engine.setup import Setup, set_up
 from fedserve.errors import ConfigError, StateError
@@ -25,6 +22,8 @@ from fedserve.store.disk import Disk
 from fedserve.store.writer import RunWriter
 from fedserve.tasks.registry import load_task
 from fedserve.tasks.task import Task
+from fedserve.tensors.arrays import as_numpy
+from fedserve.tensors.files import read_weights
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
@@ -106,13 +105,9 @@ def _initial(
         log.info("resuming from the state directory; %s is not read again", config.weights)
         layout = Layout.from_json(store.fact("layout"))
         return Task(model={}), layout, store.fact("meaning")["weights"]
-    try:
-        model = load_file(config.weights)
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(
-            f"cannot read weights {config.weights} as safetensors: {error}"
-        ) from error
-    return Task(model), None, f"a file with checksum {checksum(model)}"
+    model = read_weights(config.weights)
+    digest = checksum({name: as_numpy(tensor) for name, tensor in model.items()})
+    return Task(model), None, f"a file with checksum {digest}"
 
 
 def _began_with(weights: Path, store: RunWriter) -> bool:
@@ -148,12 +143,10 @@ def _create(
     folder: Path, facts: dict[str, Any], task: Task, layout: Layout, disk: Disk
 ) -> RunWriter:
     state = ModelState.of(task.model, layout)
-    if name := state.non_finite_tensor():
-        raise ConfigError(
-            f"the initial model's {name!r} holds NaN or infinity; "
-            "if it is a constant, list it under `frozen`"
-        )
-    blobs = {"model": state.to_arrays(), **({"frozen": state.frozen} if state.frozen else {})}
+    blobs = {
+        "model": state.to_arrays(),
+        **({"frozen": state.frozen_arrays()} if state.frozen else {}),
+    }
     return RunWriter.create(folder, facts, blobs, disk)
 
 

@@ -1,7 +1,6 @@
 """What sites and operators can ask of a run. Nothing else reaches its machine or wakes its loop."""
 
 import asyncio
-import json
 import random
 import time
 from collections import Counter
@@ -18,7 +17,6 @@ from fedserve.runs.lifecycle import Lifecycle, Loaded
 from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
 from fedserve.runs.upload import Upload, check_header
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.layouts import to_messages
 from fedserve.wire.options import MAX_POLL_SECONDS
 
 _jitter = random.Random()  # not the global generator, which a task may have seeded
@@ -41,18 +39,10 @@ class Run(Lifecycle):
         return Traffic()
 
     def describe(self, client: str) -> pb.DescribeResponse:
-        committer = self._live.committer
-        setup, layout = committer.setup, committer.setup.layout
+        description = pb.DescribeResponse(caller=pb.Caller(run=self.name, client_id=client))
+        description.MergeFromString(self._live.committer.description)
         self._expected.heard(client, time.monotonic())
-        return pb.DescribeResponse(
-            caller=pb.Caller(run=self.name, client_id=client),
-            tensors=to_messages(layout),
-            layout_hash=layout.hash,
-            frozen_hash=committer.frozen.hash if layout.frozen else "",
-            update_dtype=self.config.transfer,
-            config_json=json.dumps(setup.training),
-            declared_order=committer.declared_order,
-        )
+        return description
 
     async def poll(self, client: str) -> pb.PollResponse:
         """Makes the client eligible, and waits a few seconds for news."""

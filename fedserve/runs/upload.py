@@ -12,7 +12,7 @@ from fedserve.errors import UpdateRefused
 from fedserve.rounds.assignments import Lease, Update
 from fedserve.runs.committer import Committer
 from fedserve.runs.errors import UploadDamaged, UploadReplaced
-from fedserve.tensors.named import BFLOAT16
+from fedserve.tensors.arrays import BFLOAT16
 from fedserve.wire.chunks import as_bytes
 from fedserve.wire.federation_pb2 import UploadHeader
 

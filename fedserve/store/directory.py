@@ -1,10 +1,10 @@
 """The state directory as a whole: its lock and its runs."""
 
-import fcntl
 from pathlib import Path
 from typing import IO
 
 from fedserve.errors import ConfigError, StateError, unknown_choice
+from fedserve.files import lock_exclusively, require_posix
 from fedserve.names import check_name
 
 DATABASE = "run.sqlite"
@@ -12,13 +12,14 @@ DATABASE = "run.sqlite"
 
 def lock(state_dir: Path) -> IO[bytes]:
     """Keeps other writers out until the returned file is closed, or the process ends."""
+    require_posix()
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         file = (state_dir / "lock").open("ab")
     except OSError as error:
         raise StateError(f"cannot use {state_dir} as the state directory: {error}") from error
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock_exclusively(file.fileno(), wait=False)
     except BlockingIOError:
         file.close()
         raise StateError(f"{state_dir} is in use by a running server; stop that first") from None

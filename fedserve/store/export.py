@@ -1,4 +1,4 @@
-"""Writes a committed model as a plain safetensors file."""
+"""Writes a committed model as a plain file."""
 
 from pathlib import Path
 
@@ -6,6 +6,10 @@ from fedserve.errors import ConfigError
 from fedserve.files import replacing
 from fedserve.store.disk import Disk
 from fedserve.store.reader import RunReader
+from fedserve.tensors.arrays import as_torch
+from fedserve.tensors.state import Arrays
+
+_TORCH_SUFFIXES = (".pt", ".pth")
 
 
 def export_model(folder: Path, target: Path, number: int | None) -> int:
@@ -15,5 +19,18 @@ def export_model(folder: Path, target: Path, number: int | None) -> int:
     with replacing(target) as draft:
         with RunReader(folder) as stored:
             number, state = stored.kept_model(number)
-        Disk().write(draft, state.tensors(), {"format": "pt", "fedserve_round": str(number)})
+        if target.suffix.lower() in _TORCH_SUFFIXES:
+            _save_for_torch(state.tensors(), draft)
+        elif wide := [spec.name for spec in state.layout.specs if spec.dtype == "complex128"]:
+            raise ConfigError(
+                f"safetensors cannot hold the complex128 {wide[0]!r}; name a .pt file"
+            )
+        else:
+            Disk().write(draft, state.tensors(), {"format": "pt", "fedserve_round": str(number)})
     return number
+
+
+def _save_for_torch(tensors: Arrays, path: Path) -> None:
+    import torch
+
+    torch.save({name: as_torch(values.copy()) for name, values in tensors.items()}, path)

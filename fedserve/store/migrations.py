@@ -1,8 +1,13 @@
 """Older formats. Readers see them as the current one, and the first write makes them so."""
 
+import re
 from typing import Any
 
 from fedserve.store.database import FORMAT_VERSION, RECEIPTS_TABLE, Database
+from fedserve.tensors.named import plain_names
+from fedserve.tensors.state import Arrays
+
+_OPACUS = re.compile(r"(^|(?<=^float64/))(_?module\.)+")
 
 
 def upgraded_fact(key: str, value: Any, version: int) -> Any:
@@ -11,7 +16,18 @@ def upgraded_fact(key: str, value: Any, version: int) -> Any:
     if version == 1 and key == "meaning" and value["rule_params"].get("f") is None:
         f = (value["buffer_size"] or value["clients_per_round"]) // 5  # the default, unrecorded
         return {**value, "rule_params": {**value["rule_params"], "f": f}}
+    if version == 1 and key == "layout":  # whose names could still have Opacus's prefix
+        plain = iter(plain_names(name for row in value for name in (row["name"], *row["aliases"])))
+        return [
+            {**row, "name": next(plain), "aliases": [next(plain) for _ in row["aliases"]]}
+            for row in value
+        ]
     return value
+
+
+def by_current_names(arrays: Arrays) -> Arrays:
+    """Files never change, so those of format 1 keep that prefix."""
+    return {**{_OPACUS.sub("", name): x for name, x in arrays.items()}, **arrays}
 
 
 def migrate(database: Database) -> None:

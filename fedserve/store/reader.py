@@ -16,7 +16,7 @@ from fedserve.history import RoundRecord
 from fedserve.store.blobs import Arrays, DamagedFile, read_checked
 from fedserve.store.database import Database, disk_errors
 from fedserve.store.directory import DATABASE
-from fedserve.store.migrations import upgraded_fact
+from fedserve.store.migrations import by_current_names, upgraded_fact
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 
@@ -139,7 +139,9 @@ class RunReader:
             try:
                 arrays = self._read(files["model"])
                 frozen = self._read(files["frozen"]) if "frozen" in files else {}
-                return chosen, ModelState.from_arrays(layout, arrays, frozen)
+                return chosen, ModelState.from_arrays(
+                    layout, *map(by_current_names, (arrays, frozen))
+                )
             except DamagedFile:
                 if chosen in self.kept_rounds():  # else a running server has just pruned it
                     raise

@@ -8,10 +8,10 @@ from typing import Any
 @dataclass(frozen=True)
 class Task:
     model: Any
-    """A torch Module or a dict of NumPy arrays. It fixes the layout and the initial weights."""
+    """Any model that a client can hold. It fixes the layout and the initial weights."""
 
-    validation: tuple[Any, Any] | None = None
-    """Held-out (inputs, targets) for a torch Module, as tensors or arrays of equal length."""
+    validation: Any = None
+    """Held-out (inputs, targets), each a tensor or a nest of them; a Dataset; or a DataLoader."""
 
     metric: Callable[[Any, Any], float] | None = None
     """(all outputs, all targets) -> a score, higher being better. Default: accuracy."""
@@ -25,7 +25,7 @@ class Task:
     train: Callable[[Any, Any, Any, Mapping[str, Any]], None] | None = None
     """(model, inputs, targets, config): trains in place, just as a client does in one round.
 
-    The model and the examples, which are tensors, are on the server's device.
+    The examples are one batch of validation data. They and the model are on the server's device.
     """
 
     config: Mapping[str, Any] = field(default_factory=dict)

@@ -1,21 +1,31 @@
-"""Works out the layout of the server's model."""
+"""Works out the layout of the server's model, and refuses tensors that cannot be federated."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
 from fedserve.errors import ConfigError
-from fedserve.tensors.layout import Layout, Role, TensorSpec
-from fedserve.tensors.named import (
+from fedserve.names import error_line
+from fedserve.tensors.arrays import (
+    COMPLEX_PARTS,
     FLOAT_DTYPES,
     INTEGER_DTYPES,
+    as_numpy,
     dtype_name,
-    is_torch,
-    named_tensors,
+    is_lazy,
+    is_sparse,
+    memory_of,
+    real_values,
 )
+from fedserve.tensors.layout import Layout, Role, TensorSpec
+from fedserve.tensors.named import named_tensors, named_traits
 
 # A weights file or a dict does not say which tensors are buffers; these names always are.
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+MAX_SPARSE_VALUES = 1 << 28
 
 
 def describe(
@@ -25,37 +35,82 @@ def describe(
     buffers: Sequence[str] = (),
     tied: Sequence[Sequence[str]] = (),
 ) -> Layout:
-    """`frozen` and `buffers` (glob patterns) and `tied` add to what the model itself shows."""
-    tensors = named_tensors(model)
-    frozen_names = _matching("frozen", frozen, tensors)
-    buffer_names = _matching("buffers", buffers, tensors)
-    buffer_names |= {name for name in tensors if name.endswith(_STATISTICS)}
-    if hasattr(model, "parameters"):
-        parameters = {id(parameter) for parameter in model.parameters()}
-        for name, tensor in tensors.items():
-            if id(tensor) not in parameters:
-                buffer_names.add(name)
-            elif not tensor.requires_grad:
-                frozen_names.add(name)
+    """`frozen` and `buffers` (glob patterns) and `tied` override what the model itself shows."""
+    tensors, traits = named_tensors(model), named_traits(model)
+    roles: dict[str, Role] = {name: trait.role for name, trait in traits.items()}
+    roles |= {name: "buffer" for name in tensors.keys() - roles if name.endswith(_STATISTICS)}
+    roles |= dict.fromkeys(_matching("buffers", buffers, tensors), "buffer")
+    roles |= dict.fromkeys(_matching("frozen", frozen, tensors), "frozen")
+    homes = {name: memory_of(tensor) for name, tensor in tensors.items()}
+    homes |= {name: trait.home for name, trait in traits.items() if trait.home}
 
     specs = []
-    for name, *aliases in _tied_groups(tensors, tied):
-        dtype = dtype_name(tensors[name])
-        if dtype not in FLOAT_DTYPES + INTEGER_DTYPES:
-            supported = ", ".join(FLOAT_DTYPES + INTEGER_DTYPES)
-            raise ConfigError(f"tensor {name!r} is {dtype}; supported: {supported}")
-        role: Role = "parameter"
-        if frozen_names.intersection([name, *aliases]):
-            role = "frozen"
-        elif dtype in INTEGER_DTYPES:
-            role = "integer"
-        elif name in buffer_names:
-            role = "buffer"
-        specs.append(TensorSpec(name, tuple(tensors[name].shape), dtype, role, tuple(aliases)))
+    for names in _tied_groups(tensors, homes, tied):
+        known = [name for name in names if name in tensors]
+        said = {roles.get(name) for name in known}
+        tensor = tensors[known[0]]
+        role = _role(known[0], tensor, "frozen" if "frozen" in said else roles.get(known[0]))
+        shape = tuple(tensor.shape)
+        specs.append(TensorSpec(known[0], shape, dtype_name(tensor), role, tuple(names[1:])))
     layout = Layout(specs)
     if layout.float_count == 0:
         raise ConfigError("the model has no floating-point tensor to train")
     return layout
+
+
+def _role(name: str, tensor: Any, said: Role | None) -> Role:
+    """A tensor that no step could be added to is a constant, unless the model says it trains."""
+    _check_form(name, tensor)
+    dtype = dtype_name(tensor)
+    if said == "frozen":
+        return said
+    if is_sparse(tensor) or dtype.startswith("float8"):
+        if said == "parameter":
+            kind = "sparse" if is_sparse(tensor) else dtype
+            raise ConfigError(
+                f"tensor {name!r} is {kind}, which cannot be trained here; "
+                "make it a dense float, or set requires_grad=False"
+            )
+        return "frozen"
+    if dtype in INTEGER_DTYPES:
+        return "integer"
+    if dtype not in (*FLOAT_DTYPES, *COMPLEX_PARTS):
+        raise ConfigError(f"tensor {name!r} is {dtype}; convert it, or list it under `frozen`")
+    values = real_values(as_numpy(tensor))
+    with np.errstate(invalid="ignore"):
+        extremes = np.array([values.min(initial=0), values.max(initial=0)], np.float64)
+    if np.isfinite(extremes).all():
+        return said or "parameter"
+    if said == "parameter" or np.isnan(extremes).any():
+        raise ConfigError(
+            f"the initial model's {name!r} holds NaN or infinity; use finite values, "
+            "or if it is a constant, list it under `frozen`"
+        )
+    return "frozen"  # a mask
+
+
+def _check_form(name: str, tensor: Any) -> None:
+    if is_lazy(tensor):
+        raise ConfigError(
+            f"tensor {name!r} belongs to a lazy layer, and has no shape yet; "
+            "run one batch through the task's model first"
+        )
+    if is_sparse(tensor):
+        if math.prod(tensor.shape) > MAX_SPARSE_VALUES:
+            raise ConfigError(
+                f"tensor {name!r} is sparse, and too large to send as a dense one; "
+                "register it with persistent=False, so that each site keeps its own"
+            )
+        return
+    try:
+        dtype = as_numpy(tensor.reshape(-1)[:1] if hasattr(tensor, "is_cuda") else tensor).dtype
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"tensor {name!r} ({dtype_name(tensor)}) is no plain array: {error_line(error)}. "
+            "Federate the model before it is quantised or sharded, or leave the tensor out"
+        ) from error
+    if dtype.kind in "OSUmM" or dtype.fields:
+        raise ConfigError(f"tensor {name!r} is {dtype}, not numbers; leave it out of the model")
 
 
 def _matching(setting: str, patterns: Sequence[str], tensors: dict[str, Any]) -> set[str]:
@@ -68,21 +123,18 @@ def _matching(setting: str, patterns: Sequence[str], tensors: dict[str, Any]) ->
     return names
 
 
-def _memory(tensor: Any) -> object:
-    if is_torch(tensor) and tensor.numel():
-        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    return id(tensor)
-
-
-def _tied_groups(tensors: dict[str, Any], tied: Sequence[Sequence[str]]) -> list[list[str]]:
-    memory = {name: _memory(tensor) for name, tensor in tensors.items()}
+def _tied_groups(
+    tensors: dict[str, Any], homes: Mapping[str, Hashable], tied: Sequence[Sequence[str]]
+) -> list[list[str]]:
+    """`tied` may add names: a weights file holds a tied tensor under only one of them."""
+    homes = dict(homes)
     for names in tied:
-        if unknown := [name for name in names if name not in tensors]:
-            raise ConfigError(f"tied: the model has no tensor {unknown[0]!r}")
-        if len({(tuple(tensors[name].shape), dtype_name(tensors[name])) for name in names}) > 1:
+        if not (known := [name for name in names if name in tensors]):
+            raise ConfigError(f"tied: the model has no tensor {names[0]!r}")
+        if len({(tuple(tensors[name].shape), dtype_name(tensors[name])) for name in known}) > 1:
             raise ConfigError(f"tied: {list(names)} differ in shape or dtype")
-        memory.update(dict.fromkeys(names, memory[names[0]]))
+        homes.update(dict.fromkeys(names, homes[known[0]]))
     groups: dict[object, list[str]] = {}
-    for name in sorted(tensors):
-        groups.setdefault(memory[name], []).append(name)
+    for name in sorted(homes, key=lambda name: (name not in tensors, name)):
+        groups.setdefault(homes[name], []).append(name)
     return list(groups.values())

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -12,10 +12,21 @@ import xxhash
 from numpy.typing import NDArray
 
 from fedserve.errors import UpdateRefused
-from fedserve.tensors.named import FLOAT_DTYPES, INTEGER_DTYPES, dtype_name
+from fedserve.tensors.arrays import (
+    COMPLEX_PARTS,
+    FLOAT_DTYPES,
+    INTEGER_DTYPES,
+    dtype_name,
+    is_lazy,
+    memory_of,
+)
 
 Role = Literal["parameter", "buffer", "integer", "frozen"]
 ROLES: tuple[Role, ...] = ("parameter", "buffer", "integer", "frozen")
+_STORED = ("name", "shape", "dtype", "role", "aliases")
+_KINDS = {
+    name: kind for kind in (FLOAT_DTYPES, tuple(COMPLEX_PARTS), INTEGER_DTYPES) for name in kind
+}
 
 
 @dataclass(frozen=True)
@@ -33,11 +44,20 @@ class TensorSpec:
 
     @cached_property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """In a flat vector, where a complex number is two values."""
+        return math.prod(self.shape) * (2 if self.dtype in COMPLEX_PARTS else 1)
 
-    @property
+    @cached_property
+    def real_dtype(self) -> str:
+        return COMPLEX_PARTS.get(self.dtype, self.dtype)
+
+    @cached_property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        return self.size * np.dtype(self.real_dtype).itemsize
+
+    def shaped(self, flat: NDArray[Any]) -> NDArray[Any]:
+        """The tensor in its own dtype and shape; a view where possible."""
+        return flat.astype(self.real_dtype, copy=False).view(self.dtype).reshape(self.shape)
 
     @property
     def is_variance(self) -> bool:
@@ -69,13 +89,17 @@ class Layout:
         self.float_count = sum(spec.size for spec, _ in self.floats)
         self.integer_count = sum(spec.size for spec, _ in self.integers)
         self.parameter_count = sum(spec.size for spec in self._with_role("parameter"))
-        self.hash = xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
+        self.names = {name for spec in self.specs for name in spec.names}
+
+    @cached_property
+    def hash(self) -> str:
+        return xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
 
     def _with_role(self, *roles: Role) -> list[TensorSpec]:
         return [spec for spec in self.specs if spec.role in roles]
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [asdict(spec) for spec in self.specs]
+        return [{key: getattr(spec, key) for key in _STORED} for spec in self.specs]
 
     @classmethod
     def from_json(cls, rows: Iterable[Mapping[str, Any]]) -> Self:
@@ -95,17 +119,12 @@ class Layout:
             if (integers[span].astype(spec.dtype) != integers[span]).any():
                 raise UpdateRefused(f"{spec.name!r} holds a value beyond {spec.dtype}", "values")
 
-    def match(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """A client's tensors by the layout's names; raises `UpdateRefused` if they do not fit."""
-        known = {name for spec in self.specs for name in spec.names}
-        if extra := sorted(set(tensors) - known):
-            missing = [
-                spec.name for spec in self.exchanged if tensors.keys().isdisjoint(spec.names)
-            ]
-            lacks = f", and lacks {missing[0]!r}" if missing else ""
-            raise UpdateRefused(f"the model has {extra[0]!r}, which the run's model has not{lacks}")
+    def match(self, tensors: Mapping[str, Any], specs: Iterable[TensorSpec]) -> dict[str, Any]:
+        """A client's tensors for `specs`; raises `UpdateRefused` if they do not fit."""
+        if unknown := tensors.keys() - self.names:
+            self._check_tied_to_known(sorted(unknown), tensors)
         matched = {}
-        for spec in self.specs:
+        for spec in specs:
             present = [name for name in spec.names if name in tensors]
             if not present and spec.role != "frozen":
                 raise UpdateRefused(f"the model lacks {spec.name!r}, of shape {spec.shape}")
@@ -115,15 +134,29 @@ class Layout:
                 matched[spec.name] = tensors[present[0]]
         return matched
 
+    def _check_tied_to_known(self, unknown: list[str], tensors: Mapping[str, Any]) -> None:
+        """A weights file has only one of a tied tensor's names."""
+        known = {memory_of(tensors[name]) for name in self.names & tensors.keys()}
+        if extra := [name for name in unknown if memory_of(tensors[name]) not in known]:
+            missing = [
+                spec.name for spec in self.exchanged if tensors.keys().isdisjoint(spec.names)
+            ]
+            lacks = f", and lacks {missing[0]!r}" if missing else ""
+            raise UpdateRefused(f"the model has {extra[0]!r}, which the run's model has not{lacks}")
+
 
 def _check_fit(name: str, tensor: Any, spec: TensorSpec) -> None:
-    if tuple(tensor.shape) != spec.shape:
+    if not is_lazy(tensor) and tuple(tensor.shape) != spec.shape:
         raise UpdateRefused(
             f"{name!r} has shape {tuple(tensor.shape)}, but the run's model has {spec.shape}"
         )
     dtype = dtype_name(tensor)
-    if dtype not in (FLOAT_DTYPES if spec.dtype in FLOAT_DTYPES else INTEGER_DTYPES):
+    if _kind(dtype) != _kind(spec.dtype) or (spec.role != "frozen" and dtype not in _KINDS):
         raise UpdateRefused(f"{name!r} is {dtype}, but the run's model has {spec.dtype}")
+
+
+def _kind(dtype: str) -> object:
+    return FLOAT_DTYPES if dtype.startswith("float8") else _KINDS.get(dtype, dtype)
 
 
 def unpack(specs: Sequence[TensorSpec], payload: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedserve.tensors.arrays import FLOAT_DTYPES, INTEGER_DTYPES, as_numpy, real_values
 from fedserve.tensors.layout import Layout, TensorSpec
-from fedserve.tensors.named import as_numpy, named_tensors
+from fedserve.tensors.named import named_tensors
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -32,11 +33,11 @@ class ModelState:
         integers = np.empty(layout.integer_count, np.int64)
         for flat, spans in ((floats, layout.floats), (integers, layout.integers)):
             for spec, span in spans:
-                flat[span] = tensors[spec.name].reshape(-1)
+                flat[span] = real_values(tensors[spec.name]).reshape(-1)
         doubles = {
-            spec.name: tensors[spec.name].flatten()
+            spec.name: real_values(tensors[spec.name]).flatten()
             for spec, _ in layout.floats
-            if spec.dtype == "float64"
+            if spec.real_dtype == "float64"
         }
         frozen = {spec.name: tensors[spec.name].copy() for spec in layout.frozen}
         return cls(layout, floats, doubles, integers, frozen)
@@ -49,9 +50,8 @@ class ModelState:
             (self.integers, self.layout.integers),
         ):
             for spec, span in spans:
-                master = self.doubles.get(spec.name, flat[span])
                 with np.errstate(over="ignore"):
-                    tensor = master.astype(spec.dtype, copy=False).reshape(spec.shape)
+                    tensor = spec.shaped(self.doubles.get(spec.name, flat[span]))
                 tensors.update(dict.fromkeys(spec.names, tensor))
         for spec in self.layout.frozen:
             tensors.update(dict.fromkeys(spec.names, self.frozen[spec.name]))
@@ -63,14 +63,14 @@ class ModelState:
         with np.errstate(over="ignore", invalid="ignore"):
             floats = self.floats + step
             for spec, span in self.layout.floats:
-                if spec.dtype == "float64":
+                if spec.real_dtype == "float64":
                     before = self.doubles[spec.name]
                     after = doubles[spec.name] = before + step[span]
                 else:
                     before, after = self.floats[span], floats[span]
                 if spec.is_variance:
                     np.copyto(after, before, where=after < 0)
-                if spec.dtype == "float64":
+                if spec.real_dtype == "float64":
                     floats[span] = after
         return replace(self, floats=floats, doubles=doubles)
 
@@ -88,7 +88,7 @@ class ModelState:
             if spec.size:
                 extremes = np.array([self.floats[span].min(), self.floats[span].max()])
                 with np.errstate(over="ignore", invalid="ignore"):
-                    if not np.isfinite(extremes.astype(spec.dtype)).all():
+                    if not np.isfinite(extremes.astype(spec.real_dtype)).all():
                         return spec.name
         return None
 
@@ -97,11 +97,19 @@ class ModelState:
         doubles = {f"float64/{name}": values for name, values in self.doubles.items()}
         return {"floats": self.floats, "integers": self.integers, **doubles}
 
+    def frozen_arrays(self) -> dict[str, NDArray[Any]]:
+        """What never changes. A dtype that not every release of safetensors reads goes as bytes."""
+        return {
+            name: x if x.dtype.name in FLOAT_DTYPES + INTEGER_DTYPES else x.reshape(-1).view("u1")
+            for name, x in self.frozen.items()
+        }
+
     @classmethod
     def from_arrays(cls, layout: Layout, arrays: Arrays, frozen: Arrays) -> Self:
         doubles = {
-            key.removeprefix("float64/"): values
-            for key, values in arrays.items()
-            if key.startswith("float64/")
+            spec.name: arrays[f"float64/{spec.name}"]
+            for spec, _ in layout.floats
+            if spec.real_dtype == "float64"
         }
+        frozen = {s.name: frozen[s.name].view(s.dtype).reshape(s.shape) for s in layout.frozen}
         return cls(layout, arrays["floats"], doubles, arrays["integers"], frozen)

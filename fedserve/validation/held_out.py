@@ -1,9 +1,8 @@
-"""Scores a torch Module on held-out examples that stay on the back end's device."""
+"""Scores a model on held-out examples."""
 
-import copy
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,51 +11,60 @@ from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, Vector
-from fedserve.seeding import seeded
-from fedserve.tasks.task import Task
 from fedserve.tensors.layout import Layout
+from fedserve.tensors.state import ModelState
+from fedserve.validation.batches import IGNORED_TARGET, Batch, concatenated, nbytes, tensors_in
 from fedserve.validation.contest import exact_contest, race
+from fedserve.validation.data import MOST_BYTES_HELD
 from fedserve.validation.faults import NotFinite
 from fedserve.validation.metric import (
-    are_class_scores,
-    no_default_metric,
     plain_outputs,
     score_outputs,
 )
-from fedserve.validation.replica import Replica
+from fedserve.validation.pairing import Pairing
 from fedserve.validation.scorer import Scorer
-
-# On a CPU, a batch whose activations stay in cache is nearly three times as fast as one of 1,000.
-_CPU_BATCH = 64
-_GPU_BATCH = 512
 
 
 class HeldOutScorer(Scorer):
-    def __init__(self, task: Task, layout: Layout, backend: Backend, seed: int) -> None:
-        super().__init__(task, layout, backend, seed)
-        if task.evaluate is not None:
-            self.replicas.append(Replica(task.model, layout, backend))
-        self.replica = self.replicas[-1]
-        if isinstance(task.loss, torch.nn.Module):  # it may hold class weights
-            self.task = replace(task, loss=copy.deepcopy(task.loss).to(backend.name))
-        self.batch = _CPU_BATCH if backend.name == "cpu" else _GPU_BATCH
-        self.inputs, self.targets = _on_device(task.validation, layout, backend.name)
-        with seeded(seed), torch.no_grad():
-            self.classifies = are_class_scores(self._probe(), self.targets)
-        if not (self.classifies or task.evaluate or task.metric or task.loss):
-            raise no_default_metric()
+    def __init__(self, pairing: Pairing, layout: Layout, backend: Backend, seed: int) -> None:
+        self.replica, self.data, self.classifies = pairing.replica, pairing.data, pairing.classifies
+        self.forward, task = pairing.outputs, pairing.task
+        super().__init__(task, layout, backend, seed, None if task.evaluate else self.replica)
+        if task.evaluate:
+            self.replicas.append(self.replica)
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return plain_outputs(self.replica.model(inputs))
+    def try_out(self, state: ModelState, trains: bool) -> None:
+        try:
+            super().try_out(state, trains)
+        except ConfigError as error:
+            if self.data.holds_non_finite and isinstance(error.__cause__, NotFinite):
+                raise _non_finite_data() from error
+            raise
+        if self.data.holds_non_finite and self.score(self.set_state(state)) == -math.inf:
+            raise _non_finite_data()
 
-    def outputs(self, inputs: torch.Tensor) -> torch.Tensor:
-        """The loaded model's outputs."""
+    def blocks(self, indices: NDArray[np.intp] | None = None) -> Iterator[Batch]:
+        """Outputs and targets: all at once, unless they would take too much memory."""
+        held: list[Batch] = []
+        held_bytes = 0
+        for batch in self.data.batches(indices):
+            outputs = self.forward(batch)
+            held.append(Batch(outputs, batch.targets, batch.size))
+            held_bytes += nbytes(outputs, batch.targets)
+            if held_bytes > MOST_BYTES_HELD:
+                yield _block(held)
+                held, held_bytes = [], 0
+        if held:
+            yield _block(held)
+
+    def mean_over(
+        self, function: Callable[[Any, Any], Any], indices: NDArray[np.intp] | None = None
+    ) -> float:
+        """`function` of the loaded model's outputs and their targets."""
         with torch.no_grad():
-            return finite(torch.cat([self.forward(batch) for batch in inputs.split(self.batch)]))
-
-    def examples(self, indices: NDArray[np.intp]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = torch.as_tensor(indices, device=self.backend.name)
-        return self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+            scores = [(float(function(*block[:2])), block.size) for block in self.blocks(indices)]
+        total = sum(size for _, size in scores)
+        return scores[0][0] if len(scores) == 1 else sum(x * size for x, size in scores) / total
 
     def contest(
         self, models: Sequence[Vector], *, racing: bool, seed: int
@@ -72,80 +80,52 @@ class HeldOutScorer(Scorer):
                 if loaded is not model:
                     loaded = model
                     self.replica.load(model)
-                inputs, targets = self.examples(indices)
-                return _errors_and_margins(self.outputs(inputs), targets)
+                with torch.no_grad():
+                    parts = [_errors_and_margins(*block[:2]) for block in self.blocks(indices)]
+                return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
             if not usable[candidate]:
                 return None
             return self._attempt("the model's forward pass", classify, models[candidate])
 
-        order = np.random.default_rng(seed).permutation(len(self.targets))
+        order = np.random.default_rng(seed).permutation(self.data.size)
         result = (race if racing else exact_contest)(judge, len(models), order)
         loaded = None  # a fault may be tried again, after other models
         return result
+
+    @property
+    def _scorer_name(self) -> str:
+        if self.task.evaluate or not (self.task.metric or (self.task.loss and not self.classifies)):
+            return super()._scorer_name
+        return f"scoring with the task's `{'metric' if self.task.metric else 'loss'}`"
 
     def _score(self, model: Vector) -> float:
         if self.task.evaluate is not None:
             return super()._score(model)
         self.replica.load(model)
-        return score_outputs(self.task, self.outputs(self.inputs), self.targets)
-
-    def _probe(self) -> torch.Tensor:
-        """Outputs for two examples, in `channels_last` if the model allows it: twice as fast."""
-        model, inputs = self.replica.model, self.inputs[:2]
-        try:
-            outputs = self.forward(inputs)
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            raise ConfigError(
-                f"the task's model fails on its validation inputs: {error}"
-            ) from error
-        if not isinstance(outputs, torch.Tensor):
-            raise ConfigError(
-                f"the task's model returns a {type(outputs).__name__}, not a tensor; "
-                "set `evaluate` in place of `validation`"
-            )
-        kernels = [weight for weight in model.parameters() if weight.ndim == 4]
-        if kernels:
-            for kernel in kernels:
-                kernel.data = kernel.data.to(memory_format=torch.channels_last)
-            try:
-                self.forward(inputs)
-            except RuntimeError:  # `view` on an activation
-                for kernel in kernels:
-                    kernel.data = kernel.data.clone(memory_format=torch.contiguous_format)
-        return outputs
+        return self.mean_over(partial(score_outputs, self.task, classifies=self.classifies))
 
 
-def _on_device(validation: Any, layout: Layout, device: str) -> tuple[torch.Tensor, torch.Tensor]:
-    try:
-        inputs, targets = (
-            part.detach() if isinstance(part, torch.Tensor) else torch.from_numpy(np.array(part))
-            for part in validation
-        )
-        lengths = len(inputs), len(targets)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"`validation` must be (inputs, targets), two arrays: {error}") from error
-    if lengths[0] != lengths[1] or lengths[0] == 0:
-        raise ConfigError(f"`validation` has {lengths[0]} inputs and {lengths[1]} targets")
-    if not (inputs.isfinite().all() and targets.isfinite().all()):
-        raise ConfigError("`validation` holds NaN or infinity, so no model could be scored on it")
-    if all(spec.dtype != "float64" for spec in layout.specs):  # NumPy's default type is no choice
-        inputs, targets = (x.float() if x.dtype == torch.float64 else x for x in (inputs, targets))
-    if not (targets.is_floating_point() or targets.dtype == torch.bool):
-        targets = targets.long()
-    return inputs.to(device), targets.to(device)
+def _block(held: Sequence[Batch]) -> Batch:
+    outputs, targets, sizes = zip(*held, strict=True)
+    joined = finite(concatenated(outputs, sizes, 0))
+    return Batch(joined, concatenated(targets, sizes, IGNORED_TARGET), sum(sizes))
 
 
-def finite(outputs: torch.Tensor) -> torch.Tensor:
-    if not outputs.isfinite().all():
+def finite(outputs: Any) -> Any:
+    if not all(tensor.isfinite().all() for tensor in tensors_in(plain_outputs(outputs))):
         raise NotFinite
     return outputs
 
 
+def _non_finite_data() -> ConfigError:
+    return ConfigError("`validation` holds NaN or infinity, so no model could be scored on it")
+
+
 def _errors_and_margins(
-    outputs: torch.Tensor, targets: torch.Tensor
+    outputs: Any, targets: torch.Tensor
 ) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
-    column = targets[:, None]
+    outputs, column = plain_outputs(outputs), targets[:, None]
     runner_up = outputs.scatter(1, column, -math.inf).amax(1)
     margins = outputs.gather(1, column)[:, 0].float() - runner_up.float()
     return (outputs.argmax(1) != targets).cpu().numpy(), margins.cpu().numpy()

@@ -11,34 +11,58 @@ from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, Vector
-from fedserve.tasks.task import Task
+from fedserve.tensors.frameworks.torch_module import parameters_replaced
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
 from fedserve.validation.held_out import HeldOutScorer, finite
+from fedserve.validation.metric import plain_outputs
+from fedserve.validation.pairing import Pairing
 from fedserve.validation.replica import Replica
 
-
-class UnknownLoss(ConfigError):
-    """The task names no loss, and cross-entropy does not fit it."""
+_TRIAL_SIZES = (32, 2000)
 
 
 class RecipeScorer(HeldOutScorer):
     def __init__(
-        self, task: Task, layout: Layout, backend: Backend, seed: int, config: Mapping[str, Any]
+        self,
+        pairing: Pairing,
+        layout: Layout,
+        backend: Backend,
+        seed: int,
+        config: Mapping[str, Any],
     ) -> None:
-        super().__init__(task, layout, backend, seed)
-        if task.loss is None and not self.classifies:
-            raise UnknownLoss("the task does not classify, so it must also set `loss`")
-        self.layout = layout
-        self._criterion: Any = self.task.loss or torch.nn.functional.cross_entropy
+        super().__init__(pairing, layout, backend, seed)
+        task, self.layout = self.task, layout
+        self._criterion: Any = task.loss or _cross_entropy
         self.config = {**task.config, **config}
         self.client_examples = task.client_examples
-        self.strata = _strata(self.targets)
+        self.strata, self.most_examples = self.data.strata, self.data.most_at_once
         # A second copy, as a client would hold it: the first is laid out for fast evaluation.
-        self._trainee = Replica(task.model, layout, backend)
+        self._trainee = Replica(task.model, layout, self.backend)
         self.replicas.append(self._trainee)
+        if hasattr(self.replica.model, "disable_hooks"):  # Opacus's fail in evaluation mode
+            self.replica.model.disable_hooks()
         self.set_state(ModelState.of(task.model, layout))
+
+    def try_out(self, state: ModelState, trains: bool) -> None:
+        super().try_out(state, trains)
+        if not trains:
+            return
+        model, few = self.set_state(state), np.arange(min(self.data.size, _TRIAL_SIZES[0]))
+        self.loss(model, few)
+        self.gradient(model, few)
+        self.refuse_faults()
+        order = np.random.default_rng(0).permutation(self.data.size)
+        for size in _TRIAL_SIZES:  # a few examples may not fill one of its batches
+            self.take_faults()
+            update = self.train(model, np.resize(order, min(size, self.most_examples or size)), 0)
+            if not self._faults and update.any():
+                return
+        self.refuse_faults()
+        raise ConfigError(
+            "the task's `train` changes nothing; it must train the model that it gets, in place"
+        )
 
     def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
         train, trainee = self.task.train, self._trainee
@@ -51,11 +75,11 @@ class RecipeScorer(HeldOutScorer):
         def trained(model: Vector) -> Vector:
             trainee.load(model)
             trainee.model.train()
-            start = self._flat(named_tensors(trainee.model))
+            start = self._flat(trainee.model)
             try:
                 with _gradients(self.backend.name):
-                    train(trainee.model, *self.examples(indices), dict(self.config))
-                return self.backend.from_torch(self._flat(named_tensors(trainee.model)).sub_(start))
+                    train(trainee.model, *self.data.take(indices)[:2], dict(self.config))
+                return self.backend.from_torch(self._flat(trainee.model).sub_(start))
             finally:
                 trainee.model.zero_grad()
                 trainee.restore()
@@ -66,26 +90,26 @@ class RecipeScorer(HeldOutScorer):
     def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
         def mean_loss(model: Vector) -> float:
             self.replica.load(model)
-            inputs, targets = self.examples(indices)
-            return float(self._criterion(self.outputs(inputs), targets))
+            return self.mean_over(self._criterion, indices)
 
         loss = self._attempt("the task's `loss`", mean_loss, model)
         return loss if loss is not None and math.isfinite(loss) else math.inf
 
     def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
+        module = self.replica.model
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.replica.model.modules())
+        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in module.modules())
 
         def slope(model: Vector) -> Vector:
             self.replica.load(model)
-            self.replica.model.zero_grad()
-            batches = zip(*(x.split(self.batch) for x in self.examples(indices)), strict=True)
+            module.zero_grad()
             with _gradients(self.backend.name, cudnn=not recurrent):
-                for inputs, targets in batches:
-                    loss = self._criterion(finite(self.forward(inputs)), targets)
-                    (loss * len(inputs) / len(indices)).backward()
-            tensors = named_tensors(self.replica.model)
-            flat = self._flat({name: tensor.grad for name, tensor in tensors.items()})
+                for batch in self.data.batches(indices):
+                    loss = self._criterion(finite(self.forward(batch)), batch.targets)
+                    (loss * batch.size / len(indices)).backward()
+            with parameters_replaced(module, _gradient_of):
+                flat = self._flat(module)
+            flat[self.layout.parameter_count :] = 0
             return self.backend.from_torch(flat)
 
         gradient = self._attempt("the gradient of the task's `loss`", slope, model)
@@ -93,12 +117,22 @@ class RecipeScorer(HeldOutScorer):
             return None
         return gradient
 
-    def _flat(self, tensors: Mapping[str, torch.Tensor | None]) -> torch.Tensor:
-        flat = torch.zeros(self.layout.float_count, dtype=torch.float32, device=self.backend.name)
+    def _flat(self, module: torch.nn.Module) -> torch.Tensor:
+        tensors = named_tensors(module)
+        flat = torch.empty(self.layout.float_count, dtype=torch.float32, device=self.backend.name)
         for spec, span in self.layout.floats:
-            if (tensor := tensors[spec.name]) is not None:
-                flat[span].view(spec.shape).copy_(tensor.detach().to_dense())
+            tensor = tensors[spec.name].detach()
+            values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            flat[span].view(values.shape).copy_(values)
         return flat
+
+
+def _cross_entropy(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(plain_outputs(outputs), targets)
+
+
+def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
 
 
 @contextmanager
@@ -112,11 +146,3 @@ def _gradients(device: str, cudnn: bool = True) -> Iterator[None]:
             restore.callback(setattr, torch.backends.cudnn, flag, before)
             setattr(torch.backends.cudnn, flag, value)
         yield
-
-
-def _strata(targets: torch.Tensor) -> NDArray[np.intp]:
-    values = targets.reshape(len(targets), -1)
-    if values.shape[1] == 1 and not values.is_floating_point():
-        return values[:, 0].cpu().numpy().astype(np.intp)
-    level = values.float().mean(1)
-    return (level > level.mean()).cpu().numpy().astype(np.intp)

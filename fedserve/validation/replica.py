@@ -1,59 +1,69 @@
 """A private copy of a task's model, into which flat vectors are loaded."""
 
-import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fedserve.kernels.base import Backend, Vector
+from fedserve.tensors.frameworks import is_torch_module
 from fedserve.tensors.layout import Layout
-from fedserve.tensors.named import load_into, named_tensors
+from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
+from fedserve.validation.copying import private_copy
+
+_SMALL_BYTES = 64 << 10
 
 
 class Replica:
     def __init__(self, model: Any, layout: Layout, backend: Backend, *, move: bool = True) -> None:
-        self.is_module = not isinstance(model, Mapping)
-        self.model = copy.deepcopy(model)
-        if self.is_module:
-            self.model.to(backend.name if move else None).eval()
+        self.is_module = is_torch_module(model)
+        self.model = private_copy(model)
+        if self.is_module and move:
+            self.model.to(backend.name)
+        self.set_to_evaluate()
         self.layout = layout
         self.backend = backend
         self._state: ModelState | None = None
+        self._volatile: dict[str, Any] = {}
+        """What a forward pass may change besides the floats, such as counters and observers."""
+
+    def set_to_evaluate(self) -> None:
+        if hasattr(self.model, "eval"):
+            self.model.eval()
 
     def follow(self, state: ModelState) -> None:
         """Takes from `state` what flat vectors do not carry."""
-        tensors = state.tensors()
-        known = self._state is not None and self._state.frozen is state.frozen
-        specs = [spec for spec, _ in self.layout.integers] + ([] if known else self.layout.frozen)
-        load_into(self.model, {name: tensors[name] for spec in specs for name in spec.names})
-        self._state = state
+        earlier, self._state = self._state, state
+        self._volatile = {
+            name: spec.shaped(state.integers[span])
+            for spec, span in self.layout.integers
+            for name in spec.names
+        }
+        self._volatile |= self._frozen(state, small=True)
+        if earlier is None or earlier.frozen is not state.frozen:
+            self.restore()
 
     def restore(self) -> None:
-        """Undoes what training did to those tensors."""
-        state, self._state = self._state, None
-        if state is not None:
-            self.follow(state)
+        """Undoes what training did to the frozen tensors."""
+        if self._state and (large := self._frozen(self._state, small=False)):
+            load_into(self.model, large)
+
+    def _frozen(self, state: ModelState, small: bool) -> dict[str, Any]:
+        specs = [spec for spec in self.layout.frozen if (spec.nbytes <= _SMALL_BYTES) == small]
+        return {name: state.frozen[spec.name] for spec in specs for name in spec.names}
 
     def load(self, vector: Vector) -> None:
-        if self.is_module:
-            flat, tensors = self.backend.to_torch(vector), named_tensors(self.model)
-        else:
-            flat = self.backend.to_host(vector)
-        doubles = {} if self._state is None else self._state.doubles
-        from_host = {}
-        for spec, span in self.layout.floats:
-            values = flat[span].reshape(spec.shape)
-            if spec.name in doubles:  # add back what float32 rounds off the master copy
-                master = doubles[spec.name]
-                exact = self.backend.to_host(vector[span]) + (master - master.astype(np.float32))
-                from_host.update(dict.fromkeys(spec.names, exact.reshape(spec.shape)))
-            elif self.is_module:
-                for name in spec.names:
-                    tensors[name].detach().copy_(values)
-            else:
-                from_host.update(dict.fromkeys(spec.names, values))
-        if from_host:
-            with np.errstate(over="ignore"):
-                load_into(self.model, from_host)
+        flat = self.backend.to_torch(vector) if self.is_module else self.backend.to_host(vector)
+        values, doubles = dict(self._volatile), self._state.doubles if self._state else {}
+        with np.errstate(over="ignore"):
+            for spec, span in self.layout.floats:
+                if spec.name in doubles:  # add back what float32 rounds off the master copy
+                    master = doubles[spec.name]
+                    rounded_off = master - master.astype(np.float32)
+                    tensor = spec.shaped(self.backend.to_host(vector[span]) + rounded_off)
+                elif spec.dtype != spec.real_dtype:
+                    tensor = spec.shaped(self.backend.to_host(vector[span]))
+                else:
+                    tensor = flat[span].reshape(spec.shape)
+                values.update(dict.fromkeys(spec.names, tensor))
+            load_into(self.model, values)

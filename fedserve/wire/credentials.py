@@ -10,7 +10,7 @@ from fedserve.errors import ConfigError
 
 FORMAT_VERSION = 1
 TOKEN_KEY, TOKEN_PREFIX = "authorization", "Bearer "
-MAX_FILE_BYTES = 64 << 10
+MAX_FILE_BYTES = 4 << 20  # room for a whole bundle of CAs
 _VERSION_KEY = "fedserve_credentials"
 
 
@@ -35,12 +35,16 @@ class Credentials:
         damaged = ConfigError(f"{path} is not a credentials file as `fedserve enrol` writes them")
         try:
             with path.open("rb") as stream:
-                fields = json.loads(stream.read(MAX_FILE_BYTES))
+                content = stream.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise ConfigError(f"cannot read credentials {path}: {error.strerror}") from None
+        if len(content) > MAX_FILE_BYTES:
+            raise ConfigError(f"{damaged}: it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        try:
+            fields = json.loads(content)
             version = fields.pop(_VERSION_KEY)
             if version == FORMAT_VERSION:
                 loaded = cls(**fields)
-        except OSError as error:
-            raise ConfigError(f"cannot read credentials {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise damaged from None
         if version != FORMAT_VERSION:

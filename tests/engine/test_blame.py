@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from torch.nn.functional import binary_cross_entropy, cross_entropy
 
 import fedserve
@@ -101,12 +100,12 @@ def test_code_that_fails_on_the_committed_model_is_the_tasks_fault(rule, tmp_pat
         assert [record.status for record in sites.server.history()] == ["committed"]
 
 
-def test_a_broken_train_is_the_tasks_fault():
+def test_a_train_that_breaks_later_is_the_tasks_fault():
     def train(model, inputs, targets, config):
-        torch.optim.SGD(model.parameters(), lr=config["rate"])
+        masked.train(model, inputs, targets, settings["recipe"])
 
-    with (
-        federation(3, Masked, make_task(train=train)) as sites,
-        pytest.raises(TaskError, match=r"`train` fails on the last committed model.*KeyError"),
-    ):
-        play(sites)
+    settings = {"recipe": {}}
+    with federation(3, Masked, make_task(train=train)) as sites:
+        settings.clear()
+        with pytest.raises(TaskError, match=r"`train` fails on the last committed model.*KeyError"):
+            play(sites)

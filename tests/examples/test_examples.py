@@ -46,21 +46,51 @@ def federate(name, tmp_path, programs, prepare=None):
 PYTHON = [sys.executable, "client.py"]
 
 
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize(
-    ("name", "sites", "accuracy"),
+    ("name", "sites", "accuracy", "rule"),
     [
-        ("pytorch", 3, 0.55),
-        ("sklearn", 3, 0.9),
-        pytest.param("lora", 2, 0.9, marks=pytest.mark.heavy),
+        ("pytorch", 3, 0.55, "ensemble"),
+        ("sklearn", 3, 0.9, "ensemble"),
+        heavy("lora", 2, 0.9, "guard"),
+        heavy("keras", 3, 0.9, "ensemble"),
+        heavy("jax", 3, 0.9, "ensemble"),
+        heavy("lightning", 3, 0.9, "guard"),
+        heavy("trainer", 3, 0.9, "guard"),
     ],
 )
-def test_the_example_learns(name, sites, accuracy, tmp_path):
-    lines, _ = federate(name, tmp_path, [PYTHON] * sites)
+def test_the_example_learns(name, sites, accuracy, rule, tmp_path):
+    lines, history = federate(name, tmp_path, [PYTHON] * sites)
     assert all(line == lines[0] for line in lines)
-    assert float(lines[0][1]) > accuracy
-    checkpoints = tmp_path.glob("**/checkpoints/*")
-    assert max(path.stat().st_size for path in checkpoints) < 200_000  # so no pretrained encoder
+    assert float(lines[0][1]) > accuracy and history[-1].rule == rule
+    models = tmp_path.glob("**/checkpoints/*-model-*")
+    assert max(path.stat().st_size for path in models) < 200_000  # so no pretrained encoder
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "model", "unwanted"),
+    [("keras", "make_model", {"torch", "flax"}), ("jax", "make_params", {"torch", "keras"})],
+)
+def test_a_site_imports_only_its_own_framework(name, model, unwanted, tmp_path):
+    code = f"""
+import sys, fedserve, rings
+model = rings.{model}()
+with fedserve.Client(sys.argv[1], "a") as client:
+    client.receive(model).update()
+print(*sys.modules)
+"""
+    folder = shutil.copytree(ROOT / "clients/examples" / name, tmp_path / name)
+    address, config = f"127.0.0.1:{free_port()}", folder / "fedserve.toml"
+    text = config.read_text().replace("127.0.0.1:7040", address)
+    config.write_text(text.replace("clients_per_round = 3", "clients_per_round = 1"))
+    with serving(config):
+        imported = subprocess.check_output([sys.executable, "-c", code, address], cwd=folder)
+    assert "grpc" in imported.decode().split() and unwanted.isdisjoint(imported.decode().split())
 
 
 @pytest.mark.heavy

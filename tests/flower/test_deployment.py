@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.server.harness import free_port, wait_for
+from tests.server.harness import free_port, listening, wait_for
 
 PROJECT = """
 [project]
@@ -35,11 +34,6 @@ def end(process):
         with suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.heavy

@@ -99,3 +99,14 @@ def test_too_few_updates_leave_the_model_alone():
     strategy = Robust(rule="krum")
     assert not run(strategy, [node(examples=0), *[node()] * 4]).arrays
     assert "min_clients is 5" in strategy.history[0].reason
+
+
+def test_a_constant_mask_of_infinities_trains():
+    def answer(arrays):
+        trained = ArrayRecord({**arrays, "weight": Array(arrays["weight"].numpy() + 1)})
+        return RecordDict({"arrays": trained, "metrics": MetricRecord({"num-examples": 1})})
+
+    initial = {"weight": np.zeros(2, np.float32), "mask": np.float32([0, -np.inf])}
+    initial = ArrayRecord({name: Array(values) for name, values in initial.items()})
+    arrays = Robust().start(Nodes([answer] * 3), initial, num_rounds=2).arrays
+    assert [a.numpy().tolist() for a in arrays.values()] == [[2, 2], [0, -np.inf]]

@@ -18,7 +18,12 @@ BROKEN_TASK = "tests.ops.test_runs:task_with_a_faulty_metric"
 
 def task_with_a_faulty_metric():
     def evaluate(model):
-        raise RuntimeError("the metric broke")
+        if tried:
+            raise RuntimeError("the metric broke")
+        tried.append("at start")
+        return 0.0
+
+    tried = []
 
     return fedserve.Task(small_model(), evaluate=evaluate)
 

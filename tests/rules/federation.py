@@ -16,7 +16,7 @@ from fedserve.tasks.task import Task
 from fedserve.tasks.training import train_sgd
 from fedserve.tensors.describe import describe
 from fedserve.tensors.difference import float_difference
-from fedserve.tensors.named import load_into
+from fedserve.tensors.named import load_into, named_tensors
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator
 
@@ -86,7 +86,7 @@ class Federation:
             with seeded(client):
                 labels = (targets + (client in flipped)) % CLASSES
                 train_sgd(model, inputs, torch.from_numpy(labels), self.task.config)
-            rows.append(float_difference(model, start, self.layout))
+            rows.append(float_difference(named_tensors(model), start, self.layout))
         return np.array(rows)
 
     def play(self, rows=None, claims=None):

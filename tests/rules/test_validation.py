@@ -9,11 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 from fedserve import ConfigError, Task
+from fedserve.config import RunConfig
+from fedserve.engine.setup import set_up
 from fedserve.rules.base import Trainer
 from fedserve.tasks.training import train_sgd
 from fedserve.tensors.describe import describe
 from fedserve.tensors.state import ModelState
-from tests.rules.federation import blobs, flat, make_task, validator_for
+from tests.rules.federation import BACKEND, blobs, flat, make_task, validator_for
 
 SOME = np.arange(100)
 
@@ -73,7 +75,7 @@ def test_a_metric_sees_all_outputs_at_once():
     assert validator_for(task).score(flat(task)) == 1200
 
 
-def test_a_regression_is_scored_by_its_loss(caplog):
+def test_a_regression_is_scored_by_its_loss():
     inputs = torch.randn(50, 3)
     model, data = nn.Linear(3, 1), (inputs, inputs[:, :1] * 2)
     task = Task(model, data, loss=nn.functional.mse_loss, train=train_sgd)
@@ -81,7 +83,7 @@ def test_a_regression_is_scored_by_its_loss(caplog):
     assert isinstance(validator, Trainer) and set(validator.strata) == {0, 1}
     assert validator.score(flat(task)) == pytest.approx(-task.loss(model(inputs), data[1]).item())
     lossless = validator_for(Task(model, data, metric=lambda *_: 1, train=train_sgd))
-    assert not isinstance(lossless, Trainer) and "must also set `loss`" in caplog.text
+    assert not isinstance(lossless, Trainer)
 
 
 def test_a_numpy_model_is_scored_with_its_current_integers_and_exact_doubles():
@@ -136,7 +138,7 @@ INPUTS, TARGETS = blobs(20, seed=0)
         ({"validation": (INPUTS, TARGETS[:5])}, "20 inputs and 5 targets"),
         ({"validation": (INPUTS[:0], TARGETS[:0])}, "0 inputs"),
         ({"validation": INPUTS}, r"must be \(inputs, targets\)"),
-        ({"validation": (INPUTS, TARGETS.astype(str))}, r"must be \(inputs, targets\)"),
+        ({"validation": (INPUTS, TARGETS.astype(str))}, "class numbers from 0"),
         ({"validation": (INPUTS * np.nan, TARGETS)}, "NaN"),
         ({"validation": (INPUTS[:, :7], TARGETS)}, "fails on its validation inputs"),
         ({"validation": (INPUTS, TARGETS + 1)}, "class numbers from 0"),
@@ -145,4 +147,4 @@ INPUTS, TARGETS = blobs(20, seed=0)
 )
 def test_bad_tasks_are_refused_at_once(changes, message):
     with pytest.raises(ConfigError, match=message):
-        validator_for(make_task(**changes))
+        set_up(RunConfig(), make_task(**changes), BACKEND)

@@ -42,7 +42,8 @@ def test_a_run_that_is_loading_delays_no_other():
 def test_an_embedded_server_and_its_host_do_not_share_random_numbers():
     def evaluate(model):
         score = random.random()
-        inside.wait(60), inside.wait(60)
+        if model["bias"].any():
+            inside.wait(60), inside.wait(60)
         return score + torch.rand(()).item()
 
     inside, task = threading.Barrier(2), fedserve.Task(small_model(), evaluate=evaluate)

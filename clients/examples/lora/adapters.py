@@ -1,43 +1,41 @@
-"""A frozen pretrained encoder with low-rank adapters (LoRA) and a two-class head."""
+"""A frozen pretrained encoder with low-rank adapters (LoRA), which tells praise from blame."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fedserve
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
+VERDICTS = [["awful", "dull", "a waste", "terrible"], ["superb", "lovely", "a joy", "great"]]
+tokenizer = AutoTokenizer.from_pretrained(BASE)
 
 
-class LowRank(nn.Module):
-    def __init__(self, base: nn.Linear, rank: int = 4) -> None:
-        super().__init__()
-        self.base = base
-        self.down = nn.Parameter(torch.randn(base.in_features, rank) / base.in_features**0.5)
-        self.up = nn.Parameter(torch.zeros(rank, base.out_features))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.base(inputs) + inputs @ self.down @ self.up
+def make_model() -> nn.Module:
+    encoder = AutoModelForSequenceClassification.from_pretrained(BASE, num_labels=2)
+    return get_peft_model(encoder, LoraConfig(task_type="SEQ_CLS", r=4))
 
 
-class Classifier(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokenizer = AutoTokenizer.from_pretrained(BASE)
-        self.encoder = AutoModel.from_pretrained(BASE).requires_grad_(False)
-        for layer in self.encoder.encoder.layer:
-            attention = layer.attention.self
-            attention.query, attention.value = LowRank(attention.query), LowRank(attention.value)
-        self.head = nn.Linear(self.encoder.config.hidden_size, 2)
+def reviews(*subjects: str) -> tuple[Mapping[str, Tensor], Tensor]:
+    texts = [f"The {s} was {word}." for words in VERDICTS for s in subjects for word in words]
+    labels = torch.arange(2).repeat_interleave(len(texts) // 2)
+    return tokenizer(texts, padding=True, return_tensors="pt"), labels
 
-    def forward(self, texts: list[str]) -> Tensor:
-        tokens = self.tokenizer(texts, padding=True, return_tensors="pt")
-        return self.head(self.encoder(**tokens).last_hidden_state[:, 0])
 
-    def adapters(self) -> dict[str, Tensor]:
-        """All that is exchanged. Each site fetches the encoder from the hub itself."""
-        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+def train(
+    model: nn.Module, tokens: Mapping[str, Tensor], labels: Tensor, config: Mapping[str, Any]
+) -> None:
+    optimizer = torch.optim.Adam(model.train().parameters(), lr=config["learning_rate"])
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(**tokens, labels=labels).loss.backward()
+        optimizer.step()
 
 
 def make_task() -> fedserve.Task:
-    return fedserve.Task(Classifier().adapters())
+    validation = reviews("play", "room", "service")
+    return fedserve.Task(make_model(), validation, train=train, config={"learning_rate": 0.005})

@@ -64,7 +64,7 @@ class Reference:
         trainer = context.validator
         assert isinstance(trainer, Trainer)
         random = context.random()
-        size = int(min(np.median(sizes), _LARGEST_SLICE))
+        size = int(min(np.median(sizes), _LARGEST_SLICE, trainer.most_examples or math.inf))
         everything = random.permutation(len(trainer.strata))
         classes = np.unique(trainer.strata)
         half = random.permutation(classes)[: (len(classes) + 1) // 2]

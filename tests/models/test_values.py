@@ -1,6 +1,8 @@
 """Models as people really build them."""
 
 import copy
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,6 +12,9 @@ from torch import nn
 
 import fedserve
 from fedserve.store.export import export_model
+from fedserve.tensors import named
+from fedserve.tensors.layout import Layout
+from tests.models.zoo import ZOO
 from tests.server.harness import federation
 
 
@@ -138,6 +143,78 @@ def test_the_config_marks_frozen_and_tied_tensors_of_a_plain_dict():
         assert f.play([1]).status == "committed"
         assert len(f.open()[0].update()) == 5
         assert [values[0] for values in f.models[0].values()] == [1, 2, 2]
+
+
+def test_a_site_that_changes_a_frozen_tensor_starts_each_round_from_the_runs(caplog):
+    task = fedserve.Task(nn.Linear(2, 2))
+    task.model.bias.requires_grad_(False)
+    with federation(1, lambda: nn.Linear(2, 2), task, rounds=3) as f:
+        for _ in range(3):
+            (round_,) = f.open()
+            assert torch.equal(f.models[0].bias, task.model.bias)
+            for parameter in f.models[0].parameters():
+                parameter.data += 1
+            round_.submit(1)
+            f.server.close_round()
+        assert f.clients[0].receive(f.models[0]) is None
+    assert torch.equal(f.models[0].bias, task.model.bias)
+    assert caplog.text.count("this site changes 'bias', which the run holds frozen") == 1
+
+
+def test_buffers_federates_a_parameter_that_is_updated_by_hand():
+    def model():
+        return nn.Sequential(nn.Linear(1, 1), ones(torch.float32).requires_grad_(False))
+
+    with federation(1, model, buffers=["1.weight"]) as f:
+        f.play([1])
+        assert (f.server.weights()["1.weight"] == 2).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_complex_weights_keep_both_parts_through_a_restart_and_an_export(dtype, tmp_path):
+    def model():
+        return {"w": torch.tensor([1 + 2j, 3], dtype=dtype), "z": torch.tensor(1j, dtype=dtype)}
+
+    for _ in range(2):
+        with federation(1, model, settings={"state_dir": tmp_path / "s"}) as f:
+            (round_,) = f.open()
+            f.models[0]["w"] += 1 - 1j
+            round_.submit(1)
+            f.server.close_round()
+    export_model(tmp_path / "s/runs/default", tmp_path / "model.pt", None)
+    saved = torch.load(tmp_path / "model.pt")
+    assert saved["w"].tolist() == [3, 5 - 2j] and saved["z"] == 1j and saved["w"].dtype == dtype
+
+
+def test_extra_state_stays_at_its_site():
+    with federation(1, ZOO["extra_state_dict"]) as f:
+        f.models[0][1].extra = {"site": "Oslo"}
+        f.play([1]), f.open()
+        assert f.models[0][1].extra == {"site": "Oslo"}
+        assert "1._extra_state" not in f.server.weights()
+
+
+def test_the_description_of_a_model_is_built_once(monkeypatch):
+    with federation(3) as f:
+        monkeypatch.delattr(Layout, "to_json")
+        assert f.play([1, 2, 3]).status == "committed"
+
+
+def test_a_run_that_was_stored_with_opacus_names_opens_under_the_plain_ones(tmp_path, monkeypatch):
+    def model():
+        tensors = {"exact": np.ones(2), "fixed": np.ones(2, np.float32)}
+        return {f"_module.{name}": values for name, values in tensors.items()}
+
+    settings = {"settings": {"state_dir": tmp_path}, "frozen": ["*fixed"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(named, "_WRAPPERS", ())
+        with federation(1, model, **settings) as f:
+            f.play([1])
+    with closing(sqlite3.connect(tmp_path / "runs/default/run.sqlite")) as database:
+        database.executescript("DROP TABLE receipts; PRAGMA user_version = 1")
+    with federation(1, model, **settings) as f:
+        f.play([1])
+        assert {name: x[0] for name, x in f.server.weights().items()} == {"exact": 3, "fixed": 1}
 
 
 @pytest.mark.heavy
