@@ -22,6 +22,8 @@ def private_copy(model: Any) -> Any:
             twin = sys.modules["keras"].models.clone_model(model)
             if not twin.built:
                 twin.build_from_config(model.get_build_config())
+            if model.compiled:  # for an `evaluate` that calls Keras's own
+                twin.compile_from_config(model.get_compile_config())
             return twin
         return copy.deepcopy(mapped(_detached, model) if isinstance(model, dict | list) else model)
     except Exception as error:
@@ -67,7 +69,8 @@ def _can_be_copied(value: Any) -> bool:
 def _deep_copy(model: Any, memo: dict[int, Any]) -> Any:
     functions: dict[FunctionType, FunctionType] = {}
     for value in _attributes(model):
-        if is_torch(value) and not value.is_leaf:  # as weight_norm and pruning leave behind
+        # weight_norm and pruning leave results behind, which torch refuses to copy, as it does CSR.
+        if is_torch(value) and (not value.is_leaf or value.is_sparse_csr):
             memo[id(value)] = value.detach().clone()
         elif isinstance(value, FunctionType):
             memo[id(value)] = functions[value] = functions.get(value) or _blank_copy(value)
@@ -91,7 +94,16 @@ def _point_at_copies(function: FunctionType, blank: FunctionType, memo: dict[int
     def copied(value: Any) -> Any:
         if (owner := getattr(value, "__self__", None)) is not None and id(owner) in memo:
             return copy.deepcopy(value, memo)
-        return memo.get(id(value), value)
+        if id(value) in memo:
+            return memo[id(value)]
+        if isinstance(value, FunctionType) and value.__closure__:
+            memo[id(value)] = _blank_copy(value)
+            _point_at_copies(value, memo[id(value)], memo)
+            return memo[id(value)]
+        holds_parts = isinstance(value, list | tuple | dict) and any(
+            id(leaf) in memo for _, leaf in leaves(value)
+        )
+        return mapped(lambda _, leaf: copied(leaf), value) if holds_parts else value
 
     for cell, new in zip(function.__closure__ or (), blank.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
@@ -99,5 +111,5 @@ def _point_at_copies(function: FunctionType, blank: FunctionType, memo: dict[int
     blank.__defaults__ = tuple(map(copied, function.__defaults__ or ()))
     blank.__kwdefaults__ = {k: copied(v) for k, v in (function.__kwdefaults__ or {}).items()}
     blank.__globals__.update(
-        {name: copied(x) for name, x in function.__globals__.items() if id(x) in memo}
+        {name: memo[id(x)] for name, x in function.__globals__.items() if id(x) in memo}
     )

@@ -13,7 +13,7 @@ from fedserve.kernels.base import Backend
 from fedserve.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tensors.layout import Layout
-from fedserve.validation.batches import Batch
+from fedserve.validation.batches import Batch, tensors_in
 from fedserve.validation.calling import argument_names, find_call
 from fedserve.validation.data import HeldOutData
 from fedserve.validation.metric import are_class_scores, no_default_metric, plain_outputs
@@ -37,6 +37,8 @@ class Pairing:
             self.classifies = self._classifies(outputs, sample.targets)
             self._fit_functions(outputs, sample.targets)
             self._try_channels_last(sample)
+            if self.replica.is_module:
+                self._check_independence(sample)
         if not (self.classifies or task.evaluate or task.metric or self.task.loss):
             raise no_default_metric()
 
@@ -85,6 +87,22 @@ class Pairing:
         if not self._unwraps:
             given |= {key: _unwrapping(function) for key, function in on_logits.items()}
         self.task = replace(self.task, **given)
+
+    def _check_independence(self, sample: Batch) -> None:
+        """A copy that still reaches the original's weights would get every score wrong."""
+        with torch.enable_grad():
+            pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(self.outputs(sample))]
+        originals = {id(x): name for name, x in self.task.model.named_parameters()}
+        seen: set[Any] = {None}
+        while pending:
+            if (step := pending.pop()) not in seen:
+                seen.add(step)
+                pending += [earlier for earlier, _ in step.next_functions]
+                if name := originals.get(id(getattr(step, "variable", None))):
+                    raise ConfigError(
+                        f"a copy of the task's model still uses the original's {name!r}; have its "
+                        "hooks and functions reach the weights through the module that they get"
+                    )
 
     def _try_channels_last(self, sample: Batch) -> None:
         """Twice as fast, if the model allows it."""

@@ -95,6 +95,22 @@ def test_keras_models_beside_a_site_that_uses_get_weights(keras, subclassed, tmp
 
 
 @pytest.mark.heavy
+def test_evaluate_may_use_what_a_keras_model_was_compiled_with(keras):
+    def make():
+        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(2)])
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(True))
+        return model
+
+    def evaluate(model):
+        return -model.evaluate(INPUTS, TARGETS, verbose=0)
+
+    with federation(3, make, fedserve.Task(make(), evaluate=evaluate)) as sites:
+        score = sites.play([0.1, 0.2, 0.3]).validation_score
+        sites.open()
+    assert score == pytest.approx(evaluate(sites.models[0]))
+
+
+@pytest.mark.heavy
 def test_a_keras_model_that_is_not_built_is_refused(keras):
     with pytest.raises(fedserve.ConfigError, match="no weights yet"):
         fedserve.load_weights(keras.Sequential([keras.layers.Dense(2)]), {"0": np.ones(1)})

@@ -71,6 +71,14 @@ class Unreadable:
         return INPUTS[index], TARGETS[index]
 
 
+def reaching_back():
+    class Registry:
+        model = zoo.mlp()
+
+    Registry.model.register_forward_hook(lambda _, __, x: x + Registry.model[-1].bias)
+    return Registry.model
+
+
 class Singleton(nn.Sequential):
     def __deepcopy__(self, memo):
         return self
@@ -96,6 +104,7 @@ class Singleton(nn.Sequential):
         ({"validation": 5}, r"must be \(inputs, targets\)"),
         ({"validation": Unreadable()}, "cannot be read: FileNotFoundError: scan-250.dcm"),
         ({"validation": Endless()}, "a stream of more than 1,000 examples"),
+        ({"model": reaching_back()}, "still uses the original's '2.bias'"),
         ({"model": Singleton(*zoo.mlp())}, "cannot make one.*shares its weights"),
     ],
 )

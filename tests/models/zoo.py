@@ -110,6 +110,30 @@ def forward_hook_that_closes_over_the_model():
 
 
 @kind
+def forward_patched_through_closures():
+    model = mlp()
+    parts = [model[0]]
+
+    def dense(x):
+        return nn.functional.linear(x, parts[0].weight, parts[0].bias)
+
+    model[0].forward = lambda x: 2 * dense(x)
+    return model
+
+
+@kind
+def hook_that_saves_half_precision():
+    model = mlp()
+    model._register_state_dict_hook(lambda _, state, *__: {k: v.half() for k, v in state.items()})
+    return model
+
+
+@kind
+def weight_averaging_wrapper():
+    return torch.optim.swa_utils.AveragedModel(mlp())
+
+
+@kind
 def old_weight_norm():
     return mlp(nn.utils.weight_norm(nn.Linear(6, 6)))
 
@@ -281,6 +305,11 @@ def infinite_mask():
 def sparse_buffer():
     graph = (torch.eye(6) + (torch.rand(6, 6) < 0.2)).to_sparse()
     return Custom(lambda self, x: torch.sparse.mm(self.graph, x.T).T, {"graph": graph})
+
+
+@kind
+def compressed_sparse_buffer():
+    return Custom(lambda self, x: (self.graph @ x.T).T, {"graph": torch.eye(6).to_sparse_csr()})
 
 
 @kind
