@@ -81,6 +81,7 @@ def test_the_lower_bounds_of_the_dependencies_work(clone, dist, tmp_path):
         run("cp", "-r", clone / name, tmp_path)
     suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules", "engine"]
     suites += ["ops/test_tls.py", "ops/test_monitoring.py", "seeding"]
+    suites += [f"models/test_{name}.py" for name in ("zoo", "data", "files")]
     run(bin_ / "pytest", "-m", "not heavy", *(f"tests/{suite}" for suite in suites), cwd=tmp_path)
 
 
