@@ -16,7 +16,7 @@ from fedserve.errors import FedserveError, UpdateRefused
 from fedserve.names import stated_reason
 from fedserve.tensors.arrays import as_numpy
 from fedserve.tensors.difference import float_difference, integer_values
-from fedserve.tensors.state import Arrays
+from fedserve.tensors.layout import unpack
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import as_bytes
 
@@ -27,13 +27,16 @@ _GLANCE_BYTES = 4096  # enough to tell nearly any real update from zero
 
 
 class Round:
-    def __init__(self, site: SiteModel, assignment: pb.Assignment, start: Arrays) -> None:
+    def __init__(
+        self, site: SiteModel, assignment: pb.Assignment, payload: NDArray[np.uint8]
+    ) -> None:
         session = site.session
         self.number: int = assignment.round
         self.config = session.config()
         self.assignment = assignment
-        self._session, self._site, self._start = session, site, start
-        self._integers = integer_values(start, session.layout)
+        self._session, self._site, self._payload = session, site, payload
+        self._start = unpack(session.layout.exchanged, payload)
+        self._integers = integer_values(self._start, session.layout)
         self.answer: Callable[[], object] | None = None
         """Sends this client's answer. It is kept, as a restarted server will ask again."""
         self.accepted: Upload | None = None
@@ -42,8 +45,11 @@ class Round:
         """The model as it is now minus the model as it was loaded, as one flat vector."""
         if self.answer:
             raise FedserveError(f"round {self.number} has been answered already")
+        return self._difference(None)
+
+    def _difference(self, out: NDArray[np.float32] | None) -> NDArray[np.float32]:
         tensors, layout = self._site.tensors(), self._session.layout
-        update = float_difference(tensors, self._start, layout)
+        update = float_difference(tensors, self._start, layout, out)
         self._integers = integer_values(tensors, layout)
         return update
 
@@ -55,7 +61,7 @@ class Round:
         if self.answer:
             raise UpdateRefused(f"round {self.number} has been answered already", "duplicate")
         try:
-            header, parts = self.encode(num_examples, update)
+            header, parts = self._encode(num_examples, update, self._last_difference)
             if update is None and _is_zero(parts[0]):
                 self._site.note_unchanged()
         except UpdateRefused as refusal:
@@ -80,6 +86,20 @@ class Round:
         self, num_examples: int, update: ArrayLike | None = None
     ) -> tuple[pb.UploadHeader, list[memoryview]]:
         """The header and payload that `submit` would send."""
+        return self._encode(num_examples, update, self.update)
+
+    def _last_difference(self) -> NDArray[np.float32]:
+        """Overwrites the download where it can, which saves a model's worth of fresh memory."""
+        layout = self._session.layout
+        if any(spec.dtype != "float32" for spec, _ in layout.floats):
+            return self._difference(None)
+        # Should this be interrupted, no second try may start from a half-overwritten download.
+        self.answer = partial(self._session.decline, self.number, "its submit was interrupted")
+        return self._difference(self._payload[: 4 * layout.float_count].view(np.float32))
+
+    def _encode(
+        self, num_examples: int, update: ArrayLike | None, difference: Callable[[], NDArray[Any]]
+    ) -> tuple[pb.UploadHeader, list[memoryview]]:
         session, description = self._session, self._session.description
         try:
             count = max(-_INT64_MAX, min(operator.index(num_examples), _INT64_MAX))
@@ -87,7 +107,7 @@ class Round:
             reason = f"num_examples must be a whole number, not {num_examples!r}"
             raise UpdateRefused(reason, "examples") from None
         with np.errstate(over="ignore"):
-            floats = self.update() if update is None else _copy_of(update)
+            floats = difference() if update is None else _copy_of(update)
             floats = floats.astype(description.update_dtype, copy=False)
         if floats.shape != (expected := (session.layout.float_count,)):
             raise UpdateRefused(f"the update has shape {floats.shape} instead of {expected}")
@@ -103,7 +123,7 @@ class Round:
         return header, parts
 
     def _answer_with(self, answer: Callable[[], Any]) -> Any:
-        self.answer, self._start = answer, {}
+        self.answer, self._start, self._payload = answer, {}, np.empty(0, np.uint8)
         return answer()
 
     def _refused(self, reason: str) -> str:

@@ -4,10 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedserve.client.connection import Connection
 from fedserve.client.retry import Retrier
-from fedserve.tensors.layout import TensorSpec, unpack
-from fedserve.tensors.state import Arrays
+from fedserve.tensors.layout import TensorSpec
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import frame
 from fedserve.wire.layouts import from_messages
@@ -37,11 +39,9 @@ class Session:
         )
         return news
 
-    def download(self, hash_: str, specs: Sequence[TensorSpec]) -> Arrays:
+    def download(self, hash_: str, specs: Sequence[TensorSpec]) -> NDArray[np.uint8]:
         nbytes = sum(spec.nbytes for spec in specs)
-        return unpack(
-            specs, self._retrying(lambda: self.connection.download(self.caller, hash_, nbytes))
-        )
+        return self._retrying(lambda: self.connection.download(self.caller, hash_, nbytes))
 
     def upload(self, header: pb.UploadHeader, parts: Sequence[memoryview]) -> pb.Receipt:
         return self._retrying(lambda: self.connection.upload(header, frame(parts)))

@@ -3,7 +3,9 @@
 import logging
 from typing import Any
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from fedserve.client.session import Session
 from fedserve.errors import UpdateRefused
@@ -11,6 +13,7 @@ from fedserve.names import some_of
 from fedserve.tensors.arrays import as_numpy, is_jax
 from fedserve.tensors.binding import Binding
 from fedserve.tensors.frameworks import is_tree
+from fedserve.tensors.layout import unpack
 from fedserve.tensors.state import Arrays
 from fedserve.wire.chunks import as_bytes
 
@@ -28,14 +31,14 @@ class SiteModel(Binding):
     def check_fit(self) -> None:
         self.layout.match(self.tensors(), self.layout.exchanged)
 
-    def fetch(self, model_hash: str) -> Arrays:
-        """Loads that model, and returns the tensors that an update is measured from."""
+    def fetch(self, model_hash: str) -> NDArray[np.uint8]:
+        """Loads that model, and returns its payload, which an update is measured from."""
         frozen = self._frozen_to_load()
-        start = self.session.download(model_hash, self.layout.exchanged)
-        self.load({**frozen, **start})
+        payload = self.session.download(model_hash, self.layout.exchanged)
+        self.load({**frozen, **unpack(self.layout.exchanged, payload)})
         if frozen and self._frozen is None:
             self._frozen_digests = self._digests()
-        return start
+        return payload
 
     def _frozen_to_load(self) -> Arrays:
         if self._frozen is not None:
@@ -44,7 +47,8 @@ class SiteModel(Binding):
             return {}
         if digests == self._frozen_digests:
             return {}
-        frozen = self.session.download(self.session.description.frozen_hash, self.layout.frozen)
+        payload = self.session.download(self.session.description.frozen_hash, self.layout.frozen)
+        frozen = unpack(self.layout.frozen, payload)
         if earlier := self._frozen_digests:
             self._frozen = frozen
             log.warning(

@@ -13,11 +13,14 @@ from fedserve.tensors.state import Arrays
 
 
 def float_difference(
-    tensors: Mapping[str, Any], start: Arrays, layout: Layout
+    tensors: Mapping[str, Any],
+    start: Arrays,
+    layout: Layout,
+    out: NDArray[np.float32] | None = None,
 ) -> NDArray[np.float32]:
-    """Trained minus starting weights, flat."""
+    """Trained minus starting weights, flat. `out` may be the memory of `start`."""
     matched = layout.match(tensors, layout.exchanged)
-    update = np.empty(layout.float_count, np.float32)
+    update = np.empty(layout.float_count, np.float32) if out is None else out
     for spec, span in layout.floats:
         tensor = matched[spec.name]
         for alias in spec.aliases:

@@ -180,3 +180,19 @@ def test_chunks_may_be_cut_anywhere(chunk_bytes, transfer):
         f.server.close_round()
         weights = f.server.weights()
         assert (weights["w"].tolist(), weights["steps"]) == ([1.5, -0.25], 1001)
+
+
+def test_an_interrupted_submit_cannot_be_repeated_from_half_a_difference(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    with federation(1) as f:
+        (round_,) = f.open()
+        f.models[0]["bias"] += 1
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("fedserve.client.round.checksum", interrupted)
+            round_.submit(1)
+        with pytest.raises(fedserve.UpdateRefused, match="answered already"):
+            round_.submit(1)
+        round_.answer()
+        assert f.server.close_round().clients[0].reason == "its submit was interrupted"
