@@ -44,6 +44,7 @@ CLIENT_OPTIONS = [
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # its replay buffer would hold a copy of the upload
+    ("SingleThreadedUnaryStream", 1),  # else a second thread hands over each chunk of a download
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 ]
