@@ -38,13 +38,13 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 50_000),
 ]
 
+# Not SingleThreadedUnaryStream: it is 3% faster, but a failed download can then leak its socket.
 CLIENT_OPTIONS = [
     *_KEEPALIVE,
     *_FLOW_CONTROL,
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # its replay buffer would hold a copy of the upload
-    ("SingleThreadedUnaryStream", 1),  # else a second thread hands over each chunk of a download
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 ]
