@@ -52,6 +52,7 @@ class Comparison:
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.regrets: list[float] = []
         self.guard_notes: dict[str, Any] = {}
+        self.guard_vectors: dict[str, Any] = {}
 
     def run(self, rounds: int) -> None:
         for number, updates in enumerate(self._updates(rounds), start=1):
@@ -101,7 +102,7 @@ class Comparison:
             raise WrongResult(f"round {context.number}: stopping early changed the winner")
         raced = self._timed("ensemble, racing", lambda: racing.aggregate(updates, context)).chosen
         self.regrets.append(scores[winner] - scores[raced])
-        guarded = replace(context, notes=self.guard_notes)
+        guarded = replace(context, notes=self.guard_notes, vectors=self.guard_vectors)
         self._timed("guard", lambda: rule("guard").aggregate(updates, guarded))
         self.state = models[winner]
 

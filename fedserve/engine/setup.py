@@ -41,7 +41,7 @@ def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | Non
     )
     training = {**task.config, **config.config}
     validator = make_validator(task, layout, backend, training, config.seed)
-    name = config.rule or default_rule(validator)
+    name = config.rule or default_rule(validator, config.updates_per_round)
     rule = make_rule(
         name,
         config.rule_params,
@@ -56,7 +56,7 @@ def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | Non
         )
     quorum = _quorum(config, name, rule)
     if validator and (rule.needs or config.report_score):
-        validator.try_out(ModelState.of(task.model, layout), trains=rule.needs == "recipe")
+        validator.try_out(ModelState.of(task.model, layout), rule.needs)
     backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
     return Setup(config, layout, backend, validator, rule, name, quorum, training)
 
@@ -77,7 +77,7 @@ def _quorum(config: RunConfig, name: str, rule: Rule) -> int:
     if quorum < safe:
         log.warning(
             "one attacker can take the model over: rule %s needs %d updates a round to resist one, "
-            "but %s is %d. Raise it, or give the task validation data and `train`, for guard",
+            "but %s is %d. Raise it, or give the task validation data, for guard",
             *(name, safe, *(("min_clients", quorum) if safe <= most else (size, most))),
         )
     return quorum

@@ -29,8 +29,8 @@ class Validator(Protocol):
 
 
 @runtime_checkable
-class Trainer(Validator, Protocol):
-    """A validator that also knows the loss and how clients train."""
+class Critic(Validator, Protocol):
+    """A validator that also knows the loss."""
 
     strata: NDArray[np.intp]
     """Each held-out example's class or, for other targets, which half of their range it is in."""
@@ -38,17 +38,33 @@ class Trainer(Validator, Protocol):
     client_examples: int | None
     """How many a typical client holds, if the task says."""
 
-    most_examples: int | None
-    """How many `train` may be given at once, if they must be read into memory for it."""
-
-    def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
-        """The update that a client holding these examples would send."""
-
     def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
         """The mean loss over these examples; infinity if it is not finite."""
 
     def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
         """The gradient of that loss, zero for buffers; None if it is not finite."""
+
+    def losses(self, model: Vector, folds: Sequence[NDArray[np.intp]]) -> Floats:
+        """Each fold's `loss`, with BatchNorm using each batch's statistics, as in training."""
+
+    def slopes(
+        self, model: Vector, folds: Sequence[NDArray[np.intp]], rows: UpdateMatrix
+    ) -> Floats | None:
+        """Folds × rows: how fast each of those losses rises along each row of parameters.
+
+        Folds without a finite gradient are left out, and None is returned if all are.
+        """
+
+
+@runtime_checkable
+class Trainer(Critic, Protocol):
+    """One that also knows how clients train."""
+
+    most_examples: int | None
+    """How many `train` may be given at once, if they must be read into memory for it."""
+
+    def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
+        """The update that a client holding these examples would send."""
 
 
 class VectorMemory(Protocol):
@@ -113,8 +129,8 @@ class Rule(ABC):
 
     name: str
 
-    needs: Literal["validation", "recipe"] | None = None
-    """What the context's validator must be: any `Validator`, or a `Trainer`."""
+    needs: Literal["validation", "loss", "recipe"] | None = None
+    """What the context's validator must be: any `Validator`, a `Critic` or a `Trainer`."""
 
     matrix_copies = 1
     """How many n×d matrices it holds at once, the updates included."""

@@ -34,8 +34,8 @@ class Ensemble(Rule):
     def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
         self.members = members
         self.matrix_copies = max(member.matrix_copies for member in members.values())
-        trains = any(member.needs == "recipe" for member in members.values())
-        self.needs = "recipe" if trains else "validation"
+        needs = {member.needs for member in members.values()}
+        self.needs = "recipe" if "recipe" in needs else "loss" if "loss" in needs else "validation"
         self.racing = flag("racing", racing)
 
     @property

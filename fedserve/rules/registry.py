@@ -6,7 +6,7 @@ from typing import Any
 
 from fedserve import plugins
 from fedserve.errors import ConfigError, unknown_choice
-from fedserve.rules.base import Rule, Trainer, Validator
+from fedserve.rules.base import Critic, Rule, Trainer, Validator
 from fedserve.rules.ensemble import DEFAULT_MEMBERS, Ensemble
 from fedserve.rules.nnm import NearestNeighbourMixing
 from fedserve.rules.parameters import flag, whole
@@ -26,15 +26,16 @@ BUILT_IN = {
     "geometric-median": "fedserve.rules.geometric_median:GeometricMedian",
     "centered-clipping": "fedserve.rules.clipping:CenteredClipping",
     "clipped-mean": "fedserve.rules.clipping:ClippedMean",
+    "screened-mean": "fedserve.rules.screened_mean:ScreenedMean",
     "fltrust": "fedserve.rules.fltrust:FLTrust",
 }
 
 
-def default_rule(validator: Validator | None) -> str:
-    """The strongest rule that the task's validation data and recipe allow."""
+def default_rule(validator: Validator | None, updates: int) -> str:
+    """The strongest rule that the task's validation data allows."""
     if validator is None:
-        return "median"
-    return "guard" if isinstance(validator, Trainer) else "ensemble"
+        return "screened-mean" if updates > 1 else "median"  # one update has none to be compared to
+    return "guard" if isinstance(validator, Critic) else "ensemble"
 
 
 def default_f(updates: int) -> int:
@@ -84,6 +85,11 @@ def _check_needs(rule: Rule, validator: Validator | None) -> None:
         raise ConfigError(
             f"rule {rule.name!r} needs validation data and the clients' training recipe: "
             "serve a task that sets `validation`, `train` and, unless it classifies, `loss`"
+        )
+    if rule.needs == "loss" and not isinstance(validator, Critic):
+        raise ConfigError(
+            f"rule {rule.name!r} needs validation data and its loss: serve a task with a torch "
+            "Module that sets `validation` and, unless it classifies, a differentiable `loss`"
         )
     if rule.needs == "validation" and validator is None:
         raise ConfigError(

@@ -1,5 +1,7 @@
 """What the rules that train on the server's own data have in common."""
 
+from statistics import median_low
+
 import numpy as np
 
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
@@ -7,6 +9,7 @@ from fedserve.rules.base import RoundContext, Trainer
 
 _ASSUMED_AT_LEAST = 1000
 _ASSUMED_AT_MOST = 100_000
+_BELIEVABLE_MULTIPLE = 30
 
 
 def enrolled_sizes(context: RoundContext) -> Floats:
@@ -28,6 +31,15 @@ def client_sizes(context: RoundContext, trainer: Trainer) -> Floats:
         typical = int(np.clip(claimed_sizes(context).min(), floor, _ASSUMED_AT_MOST))
     enrolled = enrolled_sizes(context)
     return np.where(enrolled > 0, enrolled, max(1, typical))
+
+
+def believed_sizes(context: RoundContext, typical: int | None) -> tuple[Floats, Floats]:
+    """Each client's size, and its count for FedAvg. A claim beyond belief earns a typical one."""
+    enrolled, claimed = enrolled_sizes(context), claimed_sizes(context)
+    usual = max(1, typical or median_low(claimed))
+    believed = (enrolled > 0) | (claimed <= _BELIEVABLE_MULTIPLE * usual)
+    sizes = np.where(enrolled > 0, enrolled, np.where(believed & (claimed > 1), claimed, usual))
+    return sizes, np.where(believed, context.examples, np.minimum(context.examples, usual))
 
 
 def parameters_of(updates: UpdateMatrix, context: RoundContext) -> UpdateMatrix:

@@ -54,7 +54,7 @@ def open_run(
         store = None
         if (folder / DATABASE).exists():
             store = on_error.enter_context(RunWriter(folder, disk))
-        config = _with_f(config, store)
+        config = _with_f(_with_rule(config, store), store)
         task, layout, weights = _initial(config, embedding, store)
         setup = set_up(config, task, backend, layout)
         policy = _policy(setup, server)
@@ -77,6 +77,13 @@ def open_run(
             store.set_facts(config=facts["config"], origin=origin)
         on_error.pop_all()
     return machine, committer
+
+
+def _with_rule(config: RunConfig, store: RunWriter | None) -> RunConfig:
+    """A run that has never been given a rule keeps the default that it began with."""
+    if config.rule or not store or store.fact("config")["rule"]:
+        return config
+    return config.model_copy(update={"rule": store.fact("meaning")["rule"]})
 
 
 def _with_f(config: RunConfig, store: RunWriter | None) -> RunConfig:

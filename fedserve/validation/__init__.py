@@ -8,6 +8,7 @@ from fedserve.kernels.base import Backend
 from fedserve.tasks.task import Task
 from fedserve.tensors.frameworks import is_torch_module, is_tree
 from fedserve.tensors.layout import Layout
+from fedserve.tensors.state import ModelState
 from fedserve.validation.scorer import Scorer
 
 
@@ -25,21 +26,26 @@ def make_validator(
     from fedserve.validation.held_out import HeldOutScorer
     from fedserve.validation.pairing import Pairing
     from fedserve.validation.recipe import RecipeScorer
+    from fedserve.validation.slopes import LossScorer
 
     pairing = Pairing(task, layout, backend, seed)
-    if task.train and is_torch_module(task.model) and (pairing.classifies or pairing.task.loss):
-        return RecipeScorer(pairing, layout, backend, seed, config)
+    if is_torch_module(task.model) and (pairing.classifies or pairing.task.loss):
+        if task.train:
+            return RecipeScorer(pairing, layout, backend, seed, config)
+        scorer = LossScorer(pairing, layout, backend, seed)
+        if scorer.has_gradient(ModelState.of(task.model, layout)):
+            return scorer
     return HeldOutScorer(pairing, layout, backend, seed)
 
 
 def what_would_be_stronger(task: Task, rule: str) -> str | None:
     """What the task lacks for a better default than `rule`."""
-    if rule == "median":
-        return "`validation` or `evaluate` in a task would give ensemble, and `train` as well guard"
     if rule == "guard":
-        return None
+        return None if task.train else "`train` in the task would let it catch boosted backdoors"
+    if rule != "ensemble":
+        return "`validation` in a task would give guard, and `evaluate` ensemble"
     if not is_torch_module(task.model):
         return "guard needs a torch Module"
-    if lacking := [f"`{key}`" for key in ("validation", "train") if getattr(task, key) is None]:
-        return f"{' and '.join(lacking)} in the task would give guard"
-    return "the task does not classify, so it must also set `loss` to get guard"
+    if task.validation is None:
+        return "`validation` in the task would give guard"
+    return "a `loss` that torch can differentiate would give guard"

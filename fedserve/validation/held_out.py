@@ -33,9 +33,9 @@ class HeldOutScorer(Scorer):
         if task.evaluate:
             self.replicas.append(self.replica)
 
-    def try_out(self, state: ModelState, trains: bool) -> None:
+    def try_out(self, state: ModelState, needs: str | None) -> None:
         try:
-            super().try_out(state, trains)
+            super().try_out(state, needs)
         except ConfigError as error:
             if self.data.holds_non_finite and isinstance(error.__cause__, NotFinite):
                 raise _non_finite_data() from error

@@ -1,29 +1,24 @@
-"""Adds the loss, its gradient and the clients' training recipe to a held-out scorer."""
+"""Adds the clients' training recipe to a scorer that knows the loss."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, Vector
-from fedserve.tensors.frameworks.torch_module import parameters_replaced
 from fedserve.tensors.layout import Layout
-from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
-from fedserve.validation.held_out import HeldOutScorer, finite
-from fedserve.validation.metric import plain_outputs
 from fedserve.validation.pairing import Pairing
 from fedserve.validation.replica import Replica
+from fedserve.validation.slopes import TRIAL_EXAMPLES, LossScorer, gradients_on
 
-_TRIAL_SIZES = (32, 2000)
+_TRIAL_SIZES = (TRIAL_EXAMPLES, 2000)
 
 
-class RecipeScorer(HeldOutScorer):
+class RecipeScorer(LossScorer):
     def __init__(
         self,
         pairing: Pairing,
@@ -33,26 +28,19 @@ class RecipeScorer(HeldOutScorer):
         config: Mapping[str, Any],
     ) -> None:
         super().__init__(pairing, layout, backend, seed)
-        task, self.layout = self.task, layout
-        self._criterion: Any = task.loss or _cross_entropy
+        task = self.task
         self.config = {**task.config, **config}
-        self.client_examples = task.client_examples
-        self.strata, self.most_examples = self.data.strata, self.data.most_at_once
+        self.most_examples = self.data.most_at_once
         # A second copy, as a client would hold it: the first is laid out for fast evaluation.
         self._trainee = Replica(task.model, layout, self.backend)
         self.replicas.append(self._trainee)
-        if hasattr(self.replica.model, "disable_hooks"):  # Opacus's fail in evaluation mode
-            self.replica.model.disable_hooks()
         self.set_state(ModelState.of(task.model, layout))
 
-    def try_out(self, state: ModelState, trains: bool) -> None:
-        super().try_out(state, trains)
-        if not trains:
+    def try_out(self, state: ModelState, needs: str | None) -> None:
+        super().try_out(state, needs)
+        if needs not in ("loss", "recipe"):
             return
-        model, few = self.set_state(state), np.arange(min(self.data.size, _TRIAL_SIZES[0]))
-        self.loss(model, few)
-        self.gradient(model, few)
-        self.refuse_faults()
+        model = self.set_state(state)
         order = np.random.default_rng(0).permutation(self.data.size)
         for size in _TRIAL_SIZES:  # a few examples may not fill one of its batches
             self.take_faults()
@@ -75,74 +63,14 @@ class RecipeScorer(HeldOutScorer):
         def trained(model: Vector) -> Vector:
             trainee.load(model)
             trainee.model.train()
-            start = self._flat(trainee.model)
+            start = self.flat(trainee.model)
             try:
-                with _gradients(self.backend.name):
+                with gradients_on(self.backend.name):
                     train(trainee.model, *self.data.take(indices)[:2], dict(self.config))
-                return self.backend.from_torch(self._flat(trainee.model).sub_(start))
+                return self.backend.from_torch(self.flat(trainee.model).sub_(start))
             finally:
                 trainee.model.zero_grad()
                 trainee.restore()
 
         update = self._attempt("the task's `train`", trained, model, seed)
         return self.backend.xp.full_like(model, math.nan) if update is None else update
-
-    def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
-        def mean_loss(model: Vector) -> float:
-            self.replica.load(model)
-            return self.mean_over(self._criterion, indices)
-
-        loss = self._attempt("the task's `loss`", mean_loss, model)
-        return loss if loss is not None and math.isfinite(loss) else math.inf
-
-    def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
-        module = self.replica.model
-        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in module.modules())
-
-        def slope(model: Vector) -> Vector:
-            self.replica.load(model)
-            module.zero_grad()
-            with _gradients(self.backend.name, cudnn=not recurrent):
-                for batch in self.data.batches(indices):
-                    loss = self._criterion(finite(self.forward(batch)), batch.targets)
-                    (loss * batch.size / len(indices)).backward()
-            with parameters_replaced(module, _gradient_of):
-                flat = self._flat(module)
-            flat[self.layout.parameter_count :] = 0
-            return self.backend.from_torch(flat)
-
-        gradient = self._attempt("the gradient of the task's `loss`", slope, model)
-        if gradient is None or self.backend.first_non_finite(gradient) is not None:
-            return None
-        return gradient
-
-    def _flat(self, module: torch.nn.Module) -> torch.Tensor:
-        tensors = named_tensors(module)
-        flat = torch.empty(self.layout.float_count, dtype=torch.float32, device=self.backend.name)
-        for spec, span in self.layout.floats:
-            tensor = tensors[spec.name].detach()
-            values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            flat[span].view(values.shape).copy_(values)
-        return flat
-
-
-def _cross_entropy(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(plain_outputs(outputs), targets)
-
-
-def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-
-
-@contextmanager
-def _gradients(device: str, cudnn: bool = True) -> Iterator[None]:
-    """Turns gradients on, and makes them repeatable on a GPU. Precision stays the task's choice."""
-    with torch.enable_grad(), ExitStack() as restore:
-        # Not `cudnn.flags`, which raises once the task has set `torch.backends.fp32_precision`.
-        flags = {} if device == "cpu" else {"enabled": cudnn, "deterministic": True}
-        for flag, value in flags.items():
-            before = getattr(torch.backends.cudnn, flag)
-            restore.callback(setattr, torch.backends.cudnn, flag, before)
-            setattr(torch.backends.cudnn, flag, value)
-        yield

@@ -51,7 +51,7 @@ class Scorer:
         faults, self._faults = self._faults, {}
         return list(faults.values())
 
-    def try_out(self, state: ModelState, trains: bool) -> None:
+    def try_out(self, state: ModelState, needs: str | None) -> None:
         """Raises now, before any site has trained, if code that the run will call fails."""
         self.score(self.set_state(state))
         self.refuse_faults()

@@ -107,5 +107,11 @@ def test_a_train_that_breaks_later_is_the_tasks_fault():
     settings = {"recipe": {}}
     with federation(3, Masked, make_task(train=train)) as sites:
         settings.clear()
+        record = play(sites)  # guard goes on without that clue
+        assert record.status == "committed" and "`train` fails on the last" in record.alert
+        assert not any(client.reason for client in record.clients)
+    settings["recipe"] = {}
+    with federation(3, Masked, make_task(train=train), rule="fltrust") as sites:
+        settings.clear()
         with pytest.raises(TaskError, match=r"`train` fails on the last committed model.*KeyError"):
             play(sites)

@@ -95,7 +95,7 @@ def test_a_harmful_optimiser_step_gives_way_to_the_rules_own_update():
 def test_racing_records_the_score_of_a_full_pass():
     inputs, targets = masked.examples(1, 6000)
     task = fedserve.Task(Masked(), validation=(inputs, targets))
-    with federation(5, Masked, task, rule_params={"racing": True}) as sites:
+    with federation(5, Masked, task, rule="ensemble", rule_params={"racing": True}) as sites:
         record = play(sites, *[lambda model: model.weight.data.mul_(-9)] * 2)
         weights = {name: torch.tensor(values) for name, values in sites.server.weights().items()}
     outputs = inputs @ weights["weight"].T + weights["bias"]

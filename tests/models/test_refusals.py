@@ -155,12 +155,16 @@ def test_a_list_that_was_rebound_instead_of_filled_is_no_silent_zero_update():
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({}, "is median; `validation` or `evaluate`"),
-        ({"evaluate": lambda _: 1}, "is ensemble; `validation` and `train` in the task would give"),
-        ({"validation": (INPUTS, INPUTS[:, :2]), "loss": mse_loss}, "is ensemble; `train` in the"),
+        ({}, "is screened-mean; `validation` in a task would give guard"),
+        ({"evaluate": lambda _: 1}, "is ensemble; `validation` in the task would give guard"),
+        ({"validation": (INPUTS, INPUTS[:, :2]), "loss": mse_loss}, "is guard; `train` in the"),
         (
             {"validation": (INPUTS, INPUTS[:, :2]), "metric": mse_loss, "train": print},
-            "is ensemble; the task does not classify, so it must also set `loss` to get guard",
+            "is ensemble; a `loss` that torch can differentiate would give guard",
+        ),
+        (
+            {"validation": (INPUTS, INPUTS[:, :2]), "loss": lambda *x: mse_loss(*x).item()},
+            "is ensemble; a `loss` that torch can differentiate would give guard",
         ),
     ],
 )

@@ -16,7 +16,7 @@ from tests.server.harness import federation
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 TASKS = {
-    "median": {},
+    "screened-mean": {},
     "ensemble": {"validation": HELD_OUT},
     "guard": {"validation": HELD_OUT, "train": lambda *given: train(*given[:3])},
 }
@@ -43,7 +43,8 @@ def outputs_of(model):
 def federate(server_model, make_site_model, rule, folder):
     """Two rounds. Returns the sites' models, and the exports of rounds 0 and 2."""
     task = fedserve.Task(server_model, **TASKS[rule])
-    with federation(3, make_site_model, task, rounds=2) as sites:
+    chosen = {"rule": rule} if rule == "ensemble" else {}  # the others are defaults
+    with federation(3, make_site_model, task, rounds=2, **chosen) as sites:
         for _ in range(2):
             for index, (round_, model) in enumerate(zip(sites.open(), sites.models, strict=True)):
                 train(model, *examples(index))
@@ -68,7 +69,7 @@ def check(make, make_site_model, rule, folder):
     for model in models:
         torch.testing.assert_close(outputs_of(model), after, rtol=0, atol=0)
     assert cross_entropy(after, HELD_OUT[1]) < cross_entropy(before, HELD_OUT[1])
-    if rule != "median":
+    if rule != "screened-mean":
         accuracy = (after.argmax(1) == HELD_OUT[1]).double().mean().item()
         assert record.validation_score == pytest.approx(accuracy, abs=0.011)
 

@@ -67,8 +67,8 @@ def test_three_commands_bring_three_sites_to_training_over_tls(tmp_path):
     log = config.with_suffix(".log").read_text()
     committed = [line for line in map(json.loads, log.splitlines()) if "round" in line]
     assert [(line["run"], line["round"], line["chosen"]) for line in committed] == [
-        ("hearts", 1, "median"),
-        ("hearts", 2, "median"),
+        ("hearts", 1, "screened-mean"),
+        ("hearts", 2, "screened-mean"),
     ]
     for file in [*files, tmp_path / "state/operator.json"]:
         assert Credentials.load(file).token not in log

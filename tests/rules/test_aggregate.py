@@ -201,7 +201,8 @@ def test_bad_updates(updates, message):
         ("fedavg", {"num_examples": [0] * 7}, "every client reported 0"),
         ("foolsgold", {"client_ids": "aabcdef"}, "7 different ids"),
         ("ensemble", {}, "needs validation data"),
-        ("guard", {}, "recipe"),
+        ("guard", {}, "its loss"),
+        ("fltrust", {}, "recipe"),
     ],
 )
 def test_bad_arguments(rule, params, message):

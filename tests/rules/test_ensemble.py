@@ -65,10 +65,10 @@ def test_every_rule_can_be_a_member_with_its_own_parameters_and_state():
     federation = Federation("ensemble", {"members": members, "f": 1, "racing": True})
     rows = federation.updates()
     outcome = federation.play(rows)
-    assert {"nnm+median", "foolsgold", "foolsgold#14", "guard"} < outcome.candidates.keys()
+    assert {"nnm+median", "foolsgold", "foolsgold#15", "guard"} < outcome.candidates.keys()
     histories = [vector for key, vector in federation.vectors.items() if key.endswith("site-0")]
     assert_array_equal(histories, [rows[0], rows[0]])
-    assert list(federation.notes) == ["guard"]
+    assert list(federation.notes) == ["guard", "screened-mean"]
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,14 @@ def test_bad_members(members, message):
 
 
 def test_the_default_rule_follows_what_the_task_offers():
-    tasks = make_task(), make_task(train=None), make_task(validation=None)
-    assert [default_rule(validator_for(task)) for task in tasks] == ["guard", "ensemble", "median"]
+    blind, scored = make_task(validation=None), make_task(validation=None, evaluate=lambda _: 1)
+    tasks = make_task(), make_task(train=None), scored, blind
+    defaults = [default_rule(validator_for(task), 10) for task in tasks]
+    assert defaults == ["guard", "guard", "ensemble", "screened-mean"]
     with pytest.raises(ConfigError, match="recipe"):
-        Federation("guard", task=tasks[1])
+        Federation("fltrust", task=tasks[1])
+    with pytest.raises(ConfigError, match="its loss"):
+        Federation("guard", task=scored)
 
 
 class Classifiers:

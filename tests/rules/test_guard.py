@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn.functional import cross_entropy
 
 from fedserve.rounds.sampling import sample
+from fedserve.rules.guard.ledger import Record
 from fedserve.rules.guard.rule import Guard
-from tests.rules.federation import SHARD, Federation, make_task
+from tests.rules.federation import CLASSES, FEATURES, SHARD, Federation, make_task
 
 LEARNT = 0.8
 
@@ -40,7 +42,7 @@ def test_honest_clients_all_count_and_the_weights_do_not_shrink():
 )
 def test_a_hostile_majority_is_outweighed_and_chosen_less_often(attack):
     federation = Federation("guard")
-    for _ in range(12):
+    for _ in range(16):
         outcome = federation.play(attack(federation))
     assert federation.accuracy() > LEARNT
     assert outcome.weights[8:].sum() > 0.8
@@ -50,13 +52,13 @@ def test_a_hostile_majority_is_outweighed_and_chosen_less_often(attack):
     assert chances["site-8"] == chances["site-9"] == 1
 
 
-def test_a_round_with_no_honest_client_does_no_harm():
+def test_rounds_with_no_honest_client_are_braked_and_reported():
     federation = Federation("guard")
     for _ in range(3):
         federation.play()
     before = federation.accuracy()
     outcomes = [federation.play(federation.updates(flipped=range(10))) for _ in range(10)]
-    assert federation.accuracy() > before - 0.03
+    assert federation.accuracy() > before - 0.1
     assert any("labels" in (outcome.alert or "") for outcome in outcomes)
 
 
@@ -64,28 +66,91 @@ def test_a_round_with_no_honest_client_does_no_harm():
 def test_boosted_updates_are_dropped_whatever_count_they_claim(enrolled):
     federation = Federation("guard", enrolled=enrolled)
     for _ in range(8):
-        # The gate allows about 2.5 times for skewed labels here, and refuses 4 times untested.
-        outcome = federation.play(scaled(federation, 3.5, 6), claims=[10**6] * 6 + [SHARD] * 4)
+        outcome = federation.play(scaled(federation, 50, 6), claims=[10**6] * 6 + [SHARD] * 4)
         assert sorted(outcome.excluded) == list(range(6))
         assert not outcome.weights[:6].any()
     assert "times as long" in outcome.excluded[0]
     assert outcome.standing[0] == "excluded"
 
 
-def test_a_gated_client_stays_out_and_then_earns_its_way_back():
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda federation: scaled(federation, 20, 1),
+        lambda federation: scaled(federation, -1, 1),
+        lambda federation: scaled(federation, 0, 1),
+        lambda federation: federation.updates(flipped=[0]),
+    ],
+    ids=["boosted", "reversed", "idle", "wrong labels"],
+)
+def test_a_faulty_site_is_named_with_what_to_check_and_earns_its_way_back(fault):
     federation = Federation("guard")
-    for _ in range(3):
-        federation.play(scaled(federation, 5, 1))
-    later = [federation.play() for _ in range(5)]
-    assert "too long in 3 of its last 4 rounds" in later[0].excluded[0]
-    assert later[-1].weights[0] > 0 and later[-1].standing[0] == "trusted"
+    for _ in range(6):
+        outcome = federation.play(fault(federation))
+    assert list(outcome.excluded) == [0] and "; check " in outcome.excluded[0]
+    assert outcome.standing[0] == "excluded" and outcome.weights[0] == 0
+    later = [federation.play() for _ in range(15)]
+    assert later[-1].weights[0] > 0 and set(later[-1].standing.values()) == {"trusted"}
+
+
+def test_a_site_that_turns_hostile_late_is_named_too():
+    federation = Federation("guard")
+    for _ in range(15):
+        federation.play()
+    outcomes = [federation.play(federation.updates(flipped=[0, 1])) for _ in range(4)]
+    assert sorted(outcomes[-1].excluded) == [0, 1] and outcomes[-1].standing[0] != "trusted"
+
+
+def test_copies_of_one_update_count_once():
+    federation = Federation("guard")
+    rows = federation.updates()
+    rows[[4, 7]] = rows[2]
+    outcome = federation.play(rows)
+    assert sorted(outcome.excluded) == [4, 7] and "a copy" in outcome.excluded[4]
+    assert not federation.play(rows[[0] * 10]).excluded
+
+
+def test_validation_and_a_loss_are_enough():
+    federation = Federation("guard", task=make_task(train=None))
+    for _ in range(12):
+        outcome = federation.play(scaled(federation, -10, 5))
+    assert federation.accuracy() > LEARNT and sorted(outcome.excluded) == list(range(5))
+
+
+@pytest.mark.parametrize("factor", [0.02, 0.3, 3])
+def test_a_learning_rate_that_the_server_does_not_know_accuses_nobody(factor):
+    task = make_task()
+    rate = task.config["learning_rate"] / factor
+    federation = Federation("guard", task=task)
+    federation.validator.config["learning_rate"] = rate
+    assert not any(federation.play().excluded for _ in range(10))
+    assert federation.accuracy() > LEARNT
+
+
+def test_a_task_whose_loss_goes_to_nothing_accuses_nobody(monkeypatch):
+    monkeypatch.setattr("tests.rules.federation._CENTRES", 10 * np.eye(CLASSES, FEATURES))
+    federation = Federation("guard", sizes=[20, 50, 100, 400])
+    outcomes = [federation.play() for _ in range(30)]
+    assert federation.validator.loss(federation.state.floats, np.arange(600)) < 0.01
+    assert not any(outcome.excluded or outcome.alert for outcome in outcomes)
+
+
+def test_records_of_format_1_keep_their_standing():
+    federation = Federation("guard")
+    letters = {"site-0": "ggggg", "site-1": "..ooo", "site-2": "g....", "site-3": "lllll"}
+    federation.notes = {"records": letters, "reference": {"size": 100}, "brake": {}, "idle": 0}
+    chances = federation.rule.sampling_weights(federation.notes)
+    assert [chances[site] < 1 for site in letters] == [True, True, False, False]
+    outcome = federation.play()
+    assert list(outcome.excluded) == [0] and outcome.standing[0] == "excluded"
+    assert "records" not in federation.notes and len(federation.notes["sites"]) == 10
 
 
 @pytest.mark.parametrize("factor", [0, 0.1, 0.5, 0.65])
 def test_small_updates_cannot_shut_out_honest_clients(factor):
     federation = Federation("guard")
     for _ in range(6):
-        assert not federation.play(scaled(federation, factor, 7)).excluded
+        assert set(federation.play(scaled(federation, factor, 7)).excluded) <= set(range(7))
 
 
 def test_enrolled_sites_are_judged_by_their_size():
@@ -96,26 +161,15 @@ def test_enrolled_sites_are_judged_by_their_size():
     assert outcome.weights[-1] > outcome.weights[0]
 
 
-def test_an_unenrolled_large_site_gets_in_but_no_longer_than_the_gate():
-    federation = Federation("guard", sizes=[SHARD] * 5 + [4 * SHARD])
-    outcomes = [federation.play() for _ in range(5)]
-    assert "enrol its size" in outcomes[0].excluded[5]
-    assert outcomes[-1].standing[5] == "large"
-    assert outcomes[-1].weights[5] > 0 and outcomes[-1].weights.sum() < 1
+def test_an_unenrolled_large_site_counts_as_under_fedavg():
+    federation = Federation("guard", {"steps": 0}, sizes=[SHARD] * 5 + [5 * SHARD])
+    for _ in range(8):
+        assert_allclose(federation.play().weights, [0.1] * 5 + [0.5], rtol=1e-6)
 
 
-def test_a_site_that_is_always_just_over_the_gate_is_not_out_for_good():
-    federation = Federation("guard")
-    federation.play()
-    reference = federation.notes["reference"] | {"due": 99, "skews": [1.0]}
-    federation.notes["reference"] = reference
-    outcomes = []
-    for _ in range(3):
-        rows = federation.updates()
-        rows *= reference["norm"] / np.linalg.norm(rows, axis=1, keepdims=True)
-        rows[0] *= 1.5
-        outcomes.append(federation.play(rows))
-    assert [0 in outcome.excluded for outcome in outcomes] == [True, True, False]
+def test_a_claim_beyond_belief_earns_a_typical_weight():
+    outcome = Federation("guard", {"steps": 0}).play(claims=[10**6] * 6 + [SHARD] * 4)
+    assert_allclose(outcome.weights, 0.1, rtol=1e-6)
 
 
 def test_a_task_that_states_no_client_size_still_learns():
@@ -124,11 +178,10 @@ def test_a_task_that_states_no_client_size_still_learns():
     assert not federation.play().excluded
 
 
-def test_everyone_gated_round_after_round_is_reported_with_the_likely_cause():
+def test_a_round_of_nothing_but_ruinous_updates_is_reported_with_the_likely_cause():
     federation = Federation("guard")
-    outcomes = [federation.play(scaled(federation, 50, 10)) for _ in range(3)]
-    assert all(outcome.update is None for outcome in outcomes)
-    assert "client_examples" in outcomes[-1].alert
+    outcome = federation.play(scaled(federation, -500, 10))
+    assert outcome.update is None and "learning rate" in outcome.alert
 
 
 def test_a_claimed_count_cannot_leave_batch_norm_a_batch_of_one():
@@ -137,9 +190,31 @@ def test_a_claimed_count_cannot_leave_batch_norm_a_batch_of_one():
     assert Federation("guard", task=task, sizes=[100] * 3).play(claims=[76, 100, 100]).weights.any()
 
 
-def test_a_recipe_that_does_nothing_is_reported():
+@pytest.mark.parametrize("examples", [1, 3, 65, 600])
+def test_a_rare_class_and_few_examples_cause_no_fault_in_batch_norm(examples):
+    inputs, targets = (part[:examples] for part in make_task().validation)
+    targets = np.where(np.arange(examples), 0, 1)
+    task = make_task(batch_norm=True, validation=(inputs, targets))
+    federation = Federation("guard", task=task, sizes=[SHARD] * 4)
+    for _ in range(5):
+        federation.play(scaled(federation, -2, 1))
+    assert not federation.validator.take_faults()
+
+
+def test_a_loss_that_is_undefined_on_some_folds_still_shows_harm():
+    def of_one_class(outputs, targets):
+        chosen = (targets == 0) & (outputs.detach().sum(1) * 1000 % 1 < 0.4)
+        return cross_entropy(outputs, targets) * chosen.sum() / chosen.sum()
+
+    federation = Federation("guard", task=make_task(loss=of_one_class))
+    for _ in range(6):
+        outcome = federation.play(scaled(federation, -1, 2))
+    assert sorted(outcome.excluded) == [0, 1] and not federation.validator.take_faults()
+
+
+def test_a_recipe_that_does_nothing_costs_only_its_clue():
     outcome = Federation("guard", task=make_task(train=lambda *_: None)).play()
-    assert outcome.update is None and "`train`" in outcome.alert
+    assert outcome.weights.all()
 
 
 @pytest.mark.parametrize("rule", ["guard", "fltrust"])
@@ -166,16 +241,17 @@ def test_no_finite_update_makes_a_rule_raise(rule, value, hostile, only_buffers)
         assert np.abs(federation.state.floats).max() < 100
 
 
-@pytest.mark.parametrize("poison", [-0.999, 1e30])
+@pytest.mark.parametrize("poison", [-1, 2, 1e30])
 def test_buffers_are_averaged_without_the_poisoned_ones(poison):
     federation = Federation("guard", task=make_task(batch_norm=True))
     buffers = slice(federation.layout.parameter_count, None)
     for _ in range(3):
         federation.play()
-    rows = federation.updates()
-    rows[:6, buffers] = poison * federation.state.floats[buffers]
-    moved, honest = federation.play(rows).update[buffers], rows[6:, buffers]
-    assert (moved >= honest.min(axis=0) - 1e-6).all() and (moved <= honest.max(axis=0) + 1e-6).all()
+    for _ in range(8):
+        rows = federation.updates()
+        rows[:6, buffers] = poison
+        federation.play(rows)
+    assert federation.accuracy() > LEARNT
 
 
 def test_fltrust_weighs_by_agreement_and_ignores_length():
@@ -206,7 +282,8 @@ def test_selection_reads_only_the_records_of_the_clients_that_are_there():
 
         items = values = __iter__
 
-    read, records = [], Watched({f"site-{index}": "ggggg" for index in range(20_000)})
-    weights = Guard().sampling_weights({"records": records})
+    accused = Record(cause="too long").stored()
+    read, records = [], Watched({f"site-{index}": accused for index in range(20_000)})
+    weights = Guard().sampling_weights({"sites": records})
     assert sample(["site-1", "site-2", "new"], 1, 0, 1, weights) == ["new"]
     assert sorted(read) == ["new", "site-1", "site-2"]

@@ -20,12 +20,20 @@ def test_guard_is_the_default_explains_itself_and_remembers_across_a_restart(tmp
         return federation(4, lambda: make_task().model, make_task(), settings)
 
     with served() as sites:
-        record = play(sites, boost=10)
+        record = play(sites, boost=-100)
     assert (record.chosen, record.estimated_attackers) == ("guard", 1)
-    assert [client.standing for client in record.clients] == ["excluded", *["trusted"] * 3]
+    assert [client.standing for client in record.clients] == ["suspect", *["trusted"] * 3]
     assert record.clients[0].weight == 0 and "times as long" in record.clients[0].reason
 
     with served() as sites:
+        record = play(sites, boost=-100)
+        assert (record.number, record.status) == (2, "committed")
+    with served() as sites:
         record = play(sites, boost=1)
-    assert (record.number, record.status) == (2, "committed")
-    assert "too long in 1 of its last 2 rounds" in record.clients[0].reason
+    assert record.clients[0].standing == "excluded" and record.clients[0].weight == 0
+
+
+def test_a_stored_run_keeps_the_default_that_it_began_with(tmp_path):
+    for task in make_task(validation=None), make_task():
+        with federation(4, lambda: make_task().model, task, {"state_dir": tmp_path}) as sites:
+            assert play(sites, boost=1).rule == "screened-mean"

@@ -22,10 +22,10 @@ def test_fedavg_weighs_by_examples_and_clients_get_the_result():
         assert (f.models[0]["weight"] == 2.75).all()
 
 
-def test_the_default_without_validation_data_is_the_median():
+def test_the_default_without_validation_data_leaves_an_outlier_out():
     with federation() as f:
-        assert f.play([1, 2, 400]).chosen == "median"
-        assert (f.server.weights()["bias"] == 2).all()
+        assert f.play([1, 2, 400]).chosen == "screened-mean"
+        assert (f.server.weights()["bias"] == 1.5).all()
 
 
 def spoil(key, value):

@@ -1,42 +1,53 @@
-"""Averages buffers, such as BatchNorm statistics, which neither the gate nor the fit can see."""
+"""Averages buffers, such as BatchNorm's statistics, which have no slope."""
+
+import math
+from statistics import median_low
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
-from fedserve.rules.clipping import clip_factors
-from fedserve.rules.guard.objective import Objective
+from fedserve.rules.guard.ledger import FLAGRANT, Strike
+from fedserve.rules.guard.probe import NEGLIGIBLE, NOTABLE, Probe
 
-_LONGEST = 10.0
-_EXAMPLES = 128
+_OTHER_UNITS = 20.0
+"""Sites' statistics differ, but not by this factor."""
 
 
-class BufferMean:
-    """The weighted mean of those clients' buffers that work with the round's parameters."""
+def average_buffers(
+    buffers: UpdateMatrix, shares: Floats, step: Vector, own_size: float, probe: Probe
+) -> tuple[Vector, dict[int, Strike]]:
+    """The weighted mean, without those that clearly spoil it after the parameters' `step`.
 
-    def __init__(
-        self,
-        buffers: UpdateMatrix,
-        parameter_step: Vector,
-        trusted_norm: float,
-        objective: Objective,
-    ) -> None:
-        self.buffers = buffers
-        norms = np.sqrt(buffers.squared_norms)
-        self.factors = clip_factors(norms, _LONGEST * trusted_norm)
-        join = buffers.backend.xp.concatenate
-        losses = np.array(
-            [
-                objective.loss(join([parameter_step, buffers.weighted_sum(alone)]), _EXAMPLES)
-                for alone in np.diag(self.factors)
-            ]
-        )
-        if (self.factors == 1).any():  # scaling long ones down is a last resort
-            losses[self.factors < 1] = np.inf
-        best = losses.min()
-        self.sound = np.isfinite(losses) & (losses <= best + abs(best))
+    `own_size` is the norm of the buffers after the server's own training, or zero.
+    """
+    xp = buffers.backend.xp
 
-    def __call__(self, shares: Floats) -> Vector:
-        if not self.sound.any():
-            return self.buffers.backend.xp.zeros(self.buffers.d, np.float32)
-        weights = shares * self.sound if shares[self.sound].any() else self.sound * 1.0
-        return self.buffers.weighted_sum(weights / weights.sum() * self.factors)
+    def loss(change: Vector) -> float:
+        """As a share of the probe's scale."""
+        moved = probe.moved(xp.concatenate([step, change]))
+        return probe.critic.loss(moved, probe.sample) / probe.scale
+
+    def mean_of(rows: NDArray[np.bool_]) -> Vector:
+        return buffers.weighted_sum(shares * rows / (shares[rows].sum() or 1))
+
+    mean, strikes = buffers.weighted_sum(shares), dict[int, Strike]()
+    if not mean.any():
+        return mean, strikes
+    together, sizes = loss(mean), np.sqrt(buffers.squared_distances_to(-probe.model[len(step) :]))
+    ratios = sizes / min(median_low(sizes) or math.inf, own_size or math.inf)
+    kept = ratios <= _OTHER_UNITS
+    # Huge statistics make the outputs constant, which the loss of a young model hardly notices.
+    if not kept.all() and (without := loss(mean_of(kept))) <= together + 1:
+        mean, together = mean_of(kept), without
+        for row in np.flatnonzero(~kept).tolist():
+            reason = (
+                f"its buffers, such as BatchNorm's statistics, are {ratios[row]:.3g} times as "
+                "large as they should be; check its inputs' units"
+            )
+            strikes[row] = Strike(reason, FLAGRANT)
+    if together > probe.before / probe.scale + NOTABLE:
+        better = mean_of(kept & [loss(row) < together for row in buffers.rows])
+        if loss(better) < together - NEGLIGIBLE:
+            return better, strikes
+    return mean, strikes

@@ -1,0 +1,70 @@
+"""What is measured of every update in every round. None of it is a verdict yet."""
+
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Self
+
+import numpy as np
+
+from fedserve.kernels.base import Floats, UpdateMatrix, Vector
+from fedserve.rules.base import RoundContext
+from fedserve.rules.guard.probe import Effects, Probe
+from fedserve.rules.guard.yardstick import Yardstick, alignments, size_factors
+
+# At a trained model all slopes are near zero, and wrong labels can even pass for a regulariser. So
+# they are taken part of the way back to the first model, but later on only a few rounds' worth:
+# honest sites then pull backwards too.
+_LOOK_BACK, _LOOK_BACK_ROUNDS = 0.25, 3
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: UpdateMatrix
+    """The updates' parameters."""
+    sizes: Floats
+    lengths: Floats
+    """As if every site were of one size."""
+    alignments: Floats
+    """Cosines with the run's progress so far."""
+    by_fold: Floats
+    """Folds × rows: the slope of the validation loss."""
+    effects: Effects
+    available: int
+    """The number of examples that limits the slopes' accuracy over many rounds."""
+    own_buffers: float
+    """The norm of the buffers after the server's own training, or zero."""
+
+    @classmethod
+    def of(
+        cls,
+        rows: UpdateMatrix,
+        sizes: Floats,
+        context: RoundContext,
+        probe: Probe,
+        yardstick: Yardstick,
+    ) -> Self:
+        progress = _progress(context, rows)
+        yardstick.refresh(context, rows.backend, progress, median_low(sizes))
+        back = np.float32(min(_LOOK_BACK, _LOOK_BACK_ROUNDS / context.number))
+        by_fold, available = probe.impartial_slopes(progress * -back, rows)
+        factors = size_factors(sizes, yardstick.size or median_low(sizes))
+        lengths, effects = np.sqrt(rows.squared_norms), Effects.of(by_fold, len(probe.sample))
+        aligned = alignments(rows, progress)
+        return cls(
+            rows, sizes, lengths / factors, aligned, by_fold, effects, available, yardstick.buffers
+        )
+
+    @property
+    def harms(self) -> Floats:
+        """The slopes. If all rise as training goes on, it is the validation data that is off."""
+        mean, spread, _ = self.effects
+        shared = min(mean[spread > 0] / spread[spread > 0], default=0.0)
+        return mean - max(0.0, shared) * spread * (self.alignments >= 0)
+
+
+def _progress(context: RoundContext, rows: UpdateMatrix) -> Vector:
+    assert context.model is not None
+    now, first = context.model[: rows.d], context.vectors.get("guard")
+    if first is None:
+        first = context.vectors["guard"] = rows.backend.to_host(now).copy()
+    return now - rows.backend.from_host(first)
