@@ -13,6 +13,7 @@ from bench.results import Report
 from bench.suite import Suite
 from bench.tables import show_comparison, show_report
 from fedserve.errors import FedserveError
+from fedserve.kernels.cpu import available_cores
 from fedserve.kernels.devices import choose_backend
 
 app = typer.Typer(
@@ -145,6 +146,36 @@ def scale(
 
     suite = ScaleSuite(out, 0.3 if quick else 3, max(shrink, 10) if quick else shrink)
     publish(suite.run(case or (), _progress), out)
+
+
+@app.command()
+def field(
+    task: Annotated[list[str] | None, typer.Option(help="Only this task; repeatable.")] = None,
+    part: Annotated[
+        list[str] | None, typer.Option(help="clean, faults or no-data; repeatable.")
+    ] = None,
+    seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for several.")] = None,
+    samples: Annotated[
+        Path | None,
+        typer.Option(help="The folder with heart disease, Sentiment140, FEMNIST and CIFAR-10."),
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Default: every core.")] = None,
+    out: Annotated[Path, typer.Option(help="Folder for the JSON and the tables.")] = DEFAULT_OUT,
+) -> None:
+    """The default rules beside FedAvg and the median, on small tasks of many kinds.
+
+    By default the seeds are 11, 12 and 13. Tasks that need --samples are left out without it.
+    """
+    from bench.field import report, suite
+
+    parts = list(dict.fromkeys(part or suite.PARTS))
+    runs = suite.plan(task or suite.available_tasks(samples), seed or [11, 12, 13], parts, samples)
+    out.mkdir(parents=True, exist_ok=True)
+    results = suite.play_all(runs, samples, workers or available_cores(), _progress)
+    suite.save(results, out / "field.json")
+    text = "\n".join(report.tables(results, parts))
+    (out / "field.md").write_text(text + "\n", encoding="utf-8")
+    print(f"{text}\nWrote {out / 'field'}.json and .md")
 
 
 @app.command("all")

@@ -1,0 +1,1 @@
+"""The `field` suite: the default rules beside FedAvg, on small tasks of many kinds."""
