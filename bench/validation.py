@@ -75,10 +75,10 @@ class Comparison:
             rows: list[Vector] = []
             for client in random.choice(len(shards), CLIENTS_PER_ROUND, replace=False):
                 load_into(self.client_model, start)
+                examples = data.train.take(shards[client])
                 with seeded(int(random.integers(2**31))):
-                    self.task.train(
-                        self.client_model, *data.train.take(shards[client]), self.config
-                    )
+                    train = partial(self.task.train, self.client_model, *examples, self.config)
+                    self._timed("one site's training", train)
                 update = float_difference(
                     named_tensors(self.client_model), start, self.state.layout
                 )

@@ -30,10 +30,12 @@ TASKS = {
     "multi-label": Entry(images.multi_label),
     "screening": Entry(images.screening),
     "fashion": Entry(images.fashion),
+    "fashion-pairs": Entry(images.fashion_pairs),
     "digits": Entry(images.digits),
     "text-lora": Entry(tokens.text_lora, needs_samples=True),
     "embeddings": Entry(tokens.embeddings),
-    "handwriting": Entry(images.handwriting, needs_samples=True, set_aside=True),
+    "handwriting": Entry(images.handwriting, needs_samples=True),
+    "photographs": Entry(images.photographs, needs_samples=True, set_aside=True),
     "denoising": Entry(images.denoising, needs_samples=True, set_aside=True),
 }
 

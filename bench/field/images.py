@@ -78,6 +78,16 @@ def fashion(random: Generator, samples: Path | None) -> Problem:
     return Problem(task, sites, [test], 40, other_classes(10), _negative_images, 10, 10)
 
 
+def fashion_pairs(random: Generator, samples: Path | None) -> Problem:
+    """Each site has two classes at most, as in the paper that introduced FedAvg."""
+    everything = _drawn_garments(13_000, random)
+    validation, test, train = carve(everything, [1000, 4000], np.arange(everything.size))
+    shards = np.argsort(train.targets, kind="stable").reshape(80, -1)
+    sites = list(map(train.take, random.permutation(shards).reshape(40, -1)))
+    task = make_task(nn.Sequential(_Pixels(), mlp(196, 64, 10)), validation, "sgd", 0.05, 16)
+    return Problem(task, sites, [test], 40, other_classes(10), _negative_images, 10, 10)
+
+
 def digits(random: Generator, samples: Path | None) -> Problem:
     pixels, labels = load_digits(return_X_y=True)
     everything = Examples((pixels / 16).astype(np.float32), labels)
@@ -166,6 +176,26 @@ def handwriting(random: Generator, samples: Path | None) -> Problem:
     task = make_task(model, _halved(source.validation), "momentum", 0.05, 16)
     labels, classes = other_classes(femnist.CLASSES), femnist.CLASSES
     return Problem(task, sites, [_halved(data.test)], 40, labels, _negative_images, classes, 15)
+
+
+def photographs(random: Generator, samples: Path | None) -> Problem:
+    """The rarest class has a fifth of the commonest one's examples, in all of the data."""
+    assert samples
+    photos = _halved(cifar10.make_task(0, samples).data().train)
+    kept = random.random(photos.size) < 0.2 ** (photos.targets / 9)
+    everything = Examples((photos.inputs / np.float32(64) - 2).astype(np.float32), photos.targets)
+    order = random.permutation(np.flatnonzero(kept))
+    validation, test, train = carve(everything, [200, 1200], order)
+    sites = list(map(train.take, partitions.by_dirichlet(train.targets, 10, 16, 0.3, random)))
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 4, stride=2),
+        nn.GroupNorm(4, 16),
+        nn.ReLU(),
+        nn.Flatten(),
+        mlp(784, 32, 10),
+    )
+    task = make_task(model, validation, "momentum", 0.02, 16)
+    return Problem(task, sites, [test], 25, other_classes(10), unscaled, 10, 8, True, cosine)
 
 
 def denoising(random: Generator, samples: Path | None) -> Problem:

@@ -55,6 +55,14 @@ class Critic(Validator, Protocol):
         Folds without a finite gradient are left out, and None is returned if all are.
         """
 
+    def confusions(
+        self, model: Vector, folds: Sequence[NDArray[np.intp]], rows: UpdateMatrix
+    ) -> Floats | None:
+        """Like `slopes`: but blind to a shift of a class's score that all examples share.
+
+        None unless the model classifies.
+        """
+
 
 @runtime_checkable
 class Trainer(Critic, Protocol):

@@ -76,7 +76,7 @@ class LossScorer(HeldOutScorer):
         def at(model: Vector) -> Vector | None:
             self.replica.load(model)
             with gradients_on(self.backend.name, self._cudnn):
-                gradient, xp = self._gradient(indices), self.backend.xp
+                gradient, xp = self._gradient(self._criterion, indices), self.backend.xp
             if gradient is None:
                 return None
             return xp.concatenate([gradient, xp.zeros(len(model) - len(gradient), np.float32)])
@@ -84,21 +84,35 @@ class LossScorer(HeldOutScorer):
         return self._attempt(_GRADIENT, at, model)
 
     def slopes(self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix) -> Floats | None:
+        return self._slopes(self._criterion, model, folds, rows)
+
+    def confusions(
+        self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix
+    ) -> Floats | None:
+        def without_shifts(outputs: Any, targets: Any) -> Any:
+            plain_outputs(outputs).register_hook(lambda pulls: pulls - pulls.mean(0))
+            return self._criterion(outputs, targets)
+
+        return self._slopes(without_shifts, model, folds, rows) if self.classifies else None
+
+    def _slopes(
+        self, criterion: Any, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix
+    ) -> Floats | None:
         def at(model: Vector) -> Floats | None:
             self.replica.load(model)
             with self._batch_statistics(), gradients_on(self.backend.name, self._cudnn):
-                gradients = (self._gradient(self._whole(fold)) for fold in folds)
+                gradients = (self._gradient(criterion, self._whole(fold)) for fold in folds)
                 slopes = [rows.matvec(gradient) for gradient in gradients if gradient is not None]
             return np.array(slopes) if slopes else None
 
         return self._attempt(_GRADIENT, at, model)
 
-    def _gradient(self, indices: Indices) -> Vector | None:
+    def _gradient(self, criterion: Any, indices: Indices) -> Vector | None:
         """Of the parameters. None if it is not finite, as on examples that the loss all ignores."""
         for parameter in self._trained:
             parameter.grad = None
         for batch in self.data.batches(indices):
-            loss = self._criterion(finite(self.forward(batch)), batch.targets)
+            loss = criterion(finite(self.forward(batch)), batch.targets)
             (loss if batch.size == len(indices) else loss * (batch.size / len(indices))).backward()
         if self._columns:
             flat = torch.cat([_gradient_of(each).reshape(-1).float() for each in self._columns])

@@ -25,9 +25,9 @@ CLASSES, FEATURES, SHARD = 4, 60, 100
 _CENTRES = 0.3 * np.random.default_rng(0).standard_normal((CLASSES, FEATURES))
 
 
-def blobs(count, seed):
+def blobs(count, seed, classes=range(CLASSES)):
     random = np.random.default_rng(seed)
-    targets = random.integers(CLASSES, size=count)
+    targets = random.choice(classes, size=count)
     return (_CENTRES[targets] + random.standard_normal((count, FEATURES))).astype("f4"), targets
 
 
@@ -77,11 +77,11 @@ class Federation:
         )
         self.notes = json.loads(json.dumps(self.notes, allow_nan=False))
 
-    def updates(self, flipped=()):
+    def updates(self, flipped=(), classes_of=lambda client: range(CLASSES)):
         """Every client's update, those in `flipped` having trained on wrong labels."""
         rows, start, model = [], self.state.tensors(), copy.deepcopy(self.task.model)
         for client, size in enumerate(self.sizes):
-            inputs, targets = blobs(size, seed=[self.number, client, 2])
+            inputs, targets = blobs(size, [self.number, client, 2], classes_of(client))
             load_into(model, start)
             with seeded(client):
                 labels = (targets + (client in flipped)) % CLASSES

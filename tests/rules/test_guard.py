@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from fedserve.rounds.sampling import sample
 from fedserve.rules.guard.ledger import Record
 from fedserve.rules.guard.rule import Guard
-from tests.rules.federation import CLASSES, FEATURES, SHARD, Federation, make_task
+from tests.rules.federation import BACKEND, CLASSES, FEATURES, SHARD, Federation, blobs, make_task
 
 LEARNT = 0.8
 
@@ -99,6 +99,37 @@ def test_a_site_that_turns_hostile_late_is_named_too():
         federation.play()
     outcomes = [federation.play(federation.updates(flipped=[0, 1])) for _ in range(4)]
     assert sorted(outcomes[-1].excluded) == [0, 1] and outcomes[-1].standing[0] != "trusted"
+
+
+def test_a_site_with_only_a_rare_class_is_no_suspect():
+    common = [0] * 4 + [1] * 4 + [2] * 4 + [3]
+    federation = Federation("guard", task=make_task(validation=blobs(600, 1, common)))
+    for _ in range(10):
+        rows = federation.updates(classes_of=lambda client: common if client else [3])
+        assert federation.play(rows).standing[0] == "trusted"
+
+
+def test_wrong_labels_are_outweighed_at_once_when_every_site_has_two_classes():
+    def pair(client):
+        return [client % CLASSES, (client + 1 + client // CLASSES) % CLASSES]
+
+    federation = Federation("guard")
+    for _ in range(10):
+        outcome = federation.play(federation.updates(flipped=range(5), classes_of=pair))
+        assert outcome.weights[:5].sum() < 0.4 and set(outcome.excluded) <= set(range(5))
+
+
+def test_favouring_a_class_for_every_example_is_no_confusion():
+    federation = Federation("guard")
+    for _ in range(3):
+        federation.play()
+    rows = federation.updates(flipped=[0])[:3]
+    rows[2] = 0
+    rows[2, {s.name: span for s, span in federation.layout.floats}["3.bias"].start] = 1
+    [found] = federation.validator.confusions(
+        federation.state.floats, [np.arange(600)], BACKEND.matrix(rows)
+    )
+    assert found[0] > 0 > found[1] and found[2] == pytest.approx(0, abs=1e-6)
 
 
 def test_copies_of_one_update_count_once():

@@ -1,5 +1,6 @@
 """How long an update may be before it has to pass a test."""
 
+import math
 from statistics import median_low
 
 import numpy as np
@@ -33,16 +34,20 @@ def length_limit(
         return probe.rise(survey.rows.weighted_sum(weights / weights.sum())) if group.any() else 0
 
     long, inside = unjudged & (lengths > limit), peers & (lengths <= limit)
-    if long.sum() >= max(2, inside.sum() / 2) and (gain := rise(long)) < 0 and gain < rise(inside):
+    if long.sum() < max(2, inside.sum() / 2):
+        return limit
+    chance = SIGNIFICANT * math.sqrt(inside.sum() / len(probe.sample))
+    teach_better = survey.confusions[long].sum() < 0 < survey.confusions[inside].sum() - chance
+    if teach_better or ((gain := rise(long)) < 0 and gain < rise(inside)):
         return FAR * limit  # many are longer and do better, so it is the limit that is off
     return limit
 
 
 def _end_of_run(lengths: Floats, own: float, margin: float) -> float:
     """Of lengths that follow on from the server's `own` without a gap."""
-    limit = margin * own
-    if not (lengths <= limit).any():  # there is no yardstick, or it is off
+    if not own or lengths.min() > FAR * own:  # there is no yardstick, or it is off
         return FAR * median_low(lengths)
+    limit = max(margin * own, lengths.min())
     for length in np.sort(lengths):
         if length <= limit:
             limit = max(limit, margin * length)

@@ -122,6 +122,15 @@ class Probe:
         )
         return self._slopes(update, [sample[k::folds] for k in range(folds)], rows), available
 
+    def confusions(self, update: Vector, rows: UpdateMatrix) -> Floats:
+        """In standard deviations over the examples; NaN if unknown."""
+        unknown = np.full(rows.n, np.nan)
+        by_fold = self.critic.confusions(self.moved(update), self._folds, rows)
+        if by_fold is None:
+            return unknown
+        mean, spread, _ = Effects.of(by_fold, len(self.sample))
+        return np.divide(mean, spread, out=unknown, where=spread > 0)
+
     def _losses(self, update: Vector, folds: Sequence[Indices]) -> Floats:
         return self.critic.losses(self.moved(update), folds)
 

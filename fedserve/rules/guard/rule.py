@@ -55,13 +55,16 @@ class Guard(Rule):
             for row, record in enumerate(earlier):
                 follows = survey.alignments[row] > 0
                 seen = Evidence(harms[row], spreads[row], follows, strikes.get(row))
-                records.append(record.extended(seen, len(probe.sample), survey.available))
+                # A tiny site's own examples are no fair sample either.
+                available = min(survey.available, 2 * sizes[row])
+                records.append(record.extended(seen, len(probe.sample), available))
             causes = {row: record.cause for row, record in enumerate(records) if record.cause}
             return records, causes | {row: strike.reason for row, strike in strikes.items()}
 
         records, left_out = judge()
         kept = [row for row in range(updates.n) if row not in left_out]
-        counts = (counts if counts[kept].any() else 1) * np.array([x.trust for x in records])
+        trust = np.minimum([record.trust for record in records], survey.trust)
+        counts = (counts if counts[kept].any() else 1) * trust
         combined = combine(updates, kept, counts, shrink, survey, probe, brake, self.steps)
         harms[combined.needed] = harms[combined.needed].clip(max=0)
         strikes |= combined.strikes

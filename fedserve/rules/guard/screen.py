@@ -42,13 +42,18 @@ def screen(
     limit = length_limit(survey, peers, ~undoing & ~accused, probe, yardstick, margin)
     far = max(limit, FAR * median_low(lengths[_first_with_any(peers & (lengths <= limit), peers)]))
 
+    def is_specialist(row: int) -> bool:
+        # Right labels are no excuse for length: a boosted backdoor has them too.
+        teaches_right = lengths[row] <= limit and survey.confusions[row] < 0
+        return teaches_right or probe.helps_some_classes(survey.rows.rows[row])
+
     strikes = _copies(survey)
     for row in np.flatnonzero((lengths > limit) | undoing).tolist():
         update, excess = survey.rows.rows[row], max(1, lengths[row] / limit if limit else 1)
         rise, is_far = probe.rise(update), lengths[row] > far
         long = f"its update is {excess:.3g} times as long as the limit for its size"
         # The longer it is, the less harm it takes. A specialist's harms only the other classes.
-        if rise * excess <= _HARMFUL_RISE or (not is_far and probe.helps_some_classes(update)):
+        if rise * excess <= _HARMFUL_RISE or (not is_far and is_specialist(row)):
             if excess > FAR:  # whatever else it carries, the validation data would not show it
                 strikes[row] = Strike(f"{long}; {_CHECK_SCALE}", MARGINAL)
         elif undoing[row] and not is_far:

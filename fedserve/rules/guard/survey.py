@@ -8,6 +8,7 @@ import numpy as np
 
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
 from fedserve.rules.base import RoundContext
+from fedserve.rules.guard.ledger import LEAST_WEIGHT
 from fedserve.rules.guard.probe import Effects, Probe
 from fedserve.rules.guard.yardstick import Yardstick, alignments, size_factors
 
@@ -15,6 +16,8 @@ from fedserve.rules.guard.yardstick import Yardstick, alignments, size_factors
 # they are taken part of the way back to the first model, but later on only a few rounds' worth:
 # honest sites then pull backwards too.
 _LOOK_BACK, _LOOK_BACK_ROUNDS = 0.25, 3
+_SPECIALISTS_CONFUSION = 0.3
+"""What right labels can reach at a site whose one class resembles others."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Survey:
     by_fold: Floats
     """Folds × rows: the slope of the validation loss."""
     effects: Effects
+    confusions: Floats
+    """A classifier's slopes without what favouring a class does, in standard deviations; or NaN."""
     available: int
     """The number of examples that limits the slopes' accuracy over many rounds."""
     own_buffers: float
@@ -45,21 +50,37 @@ class Survey:
     ) -> Self:
         progress = _progress(context, rows)
         yardstick.refresh(context, rows.backend, progress, median_low(sizes))
-        back = np.float32(min(_LOOK_BACK, _LOOK_BACK_ROUNDS / context.number))
-        by_fold, available = probe.impartial_slopes(progress * -back, rows)
+        back = progress * -np.float32(min(_LOOK_BACK, _LOOK_BACK_ROUNDS / context.number))
+        by_fold, available = probe.impartial_slopes(back, rows)
         factors = size_factors(sizes, yardstick.size or median_low(sizes))
         lengths, effects = np.sqrt(rows.squared_norms), Effects.of(by_fold, len(probe.sample))
         aligned = alignments(rows, progress)
         return cls(
-            rows, sizes, lengths / factors, aligned, by_fold, effects, available, yardstick.buffers
+            rows,
+            sizes,
+            lengths / factors,
+            aligned,
+            by_fold,
+            effects,
+            probe.confusions(back, rows),
+            available,
+            yardstick.buffers,
         )
+
+    @property
+    def trust(self) -> Floats:
+        """A factor on each weight. It falls with this round's confusion, which accuses nobody."""
+        return np.fmin(1 - self.confusions / _SPECIALISTS_CONFUSION, 1).clip(LEAST_WEIGHT)
 
     @property
     def harms(self) -> Floats:
         """The slopes. If all rise as training goes on, it is the validation data that is off."""
         mean, spread, _ = self.effects
         shared = min(mean[spread > 0] / spread[spread > 0], default=0.0)
-        return mean - max(0.0, shared) * spread * (self.alignments >= 0)
+        harms = mean - max(0.0, shared) * spread * (self.alignments >= 0)
+        # A site with few classes sways the loss mostly by favouring them, whatever its labels are.
+        most, least = self.confusions * spread, (self.confusions - _SPECIALISTS_CONFUSION) * spread
+        return np.fmin(np.fmax(harms, least), most)
 
 
 def _progress(context: RoundContext, rows: UpdateMatrix) -> Vector:
