@@ -28,6 +28,14 @@ class Screening(NamedTuple):
     strikes: dict[int, Strike]
 
 
+class _Suspicion(NamedTuple):
+    excess: float
+    """The length over the limit, or 1."""
+    is_far: bool
+    is_undoing: bool
+    earlier_harm: float
+
+
 def screen(
     survey: Survey, records: Sequence[Record], probe: Probe, yardstick: Yardstick, margin: float
 ) -> Screening:
@@ -42,27 +50,12 @@ def screen(
     limit = length_limit(survey, peers, ~undoing & ~accused, probe, yardstick, margin)
     far = max(limit, FAR * median_low(lengths[_first_with_any(peers & (lengths <= limit), peers)]))
 
-    def is_specialist(row: int) -> bool:
-        # Right labels are no excuse for length: a boosted backdoor has them too.
-        teaches_right = lengths[row] <= limit and survey.confusions[row] < 0
-        return teaches_right or probe.helps_some_classes(survey.rows.rows[row])
-
     strikes = _copies(survey)
     for row in np.flatnonzero((lengths > limit) | undoing).tolist():
-        update, excess = survey.rows.rows[row], max(1, lengths[row] / limit if limit else 1)
-        rise, is_far = probe.rise(update), lengths[row] > far
-        long = f"its update is {excess:.3g} times as long as the limit for its size"
-        # The longer it is, the less harm it takes. A specialist's harms only the other classes.
-        if rise * excess <= _HARMFUL_RISE or (not is_far and is_specialist(row)):
-            if excess > FAR:  # whatever else it carries, the validation data would not show it
-                strikes[row] = Strike(f"{long}; {_CHECK_SCALE}", MARGINAL)
-        elif undoing[row] and not is_far:
-            reason = f"its update undoes training, and {_alone(rise)}; {_CHECK_LABELS}"
-            in_debt = records[row].harm + effects.mean[row] > 0
-            strikes[row] = Strike(reason, FLAGRANT if in_debt else PLAIN)
-        else:
-            weight = FLAGRANT if is_far else PLAIN if excess > margin else MARGINAL
-            strikes[row] = Strike(f"{long}, and {_alone(rise)}; {_CHECK_SCALE}", weight)
+        excess = max(1, lengths[row] / limit if limit else 1)
+        suspicion = _Suspicion(excess, lengths[row] > far, undoing[row], records[row].harm)
+        if strike := _test_alone(survey, row, suspicion, probe, margin):
+            strikes[row] = strike
 
     kept = ~np.isin(range(survey.rows.n), list(strikes))
     peers = _first_with_any(peers & kept, kept, peers)
@@ -79,6 +72,29 @@ def screen(
     for row in np.flatnonzero(idle & ~works).tolist():
         strikes[row] = Strike(_IDLE, PLAIN if felt[row] else FLAGRANT)
     return Screening(lengths / (usual or 1), shrink, strikes)
+
+
+def _test_alone(
+    survey: Survey, row: int, suspicion: _Suspicion, probe: Probe, margin: float
+) -> Strike | None:
+    excess, is_far, is_undoing, earlier_harm = suspicion
+    update, is_long = survey.rows.rows[row], excess > 1
+    # Right labels are no excuse for length: a boosted backdoor has them too.
+    if not (is_long or is_far) and survey.confusions[row] < 0:
+        return None
+    rise = probe.rise(update)
+    long = f"its update is {excess:.3g} times as long as the limit for its size"
+    # The longer it is, the less harm it takes. A specialist's harms only the other classes.
+    if rise * excess <= _HARMFUL_RISE or (not is_far and probe.helps_some_classes(update)):
+        # Whatever else a very long one carries, the validation data would not show it.
+        return Strike(f"{long}; {_CHECK_SCALE}", MARGINAL) if excess > FAR else None
+    only_overshoots = is_long and survey.harms[row] < 0
+    if is_undoing and not (is_far or only_overshoots):
+        in_debt = earlier_harm + survey.effects.mean[row] > 0
+        reason = f"its update undoes training, and {_alone(rise)}; {_CHECK_LABELS}"
+        return Strike(reason, FLAGRANT if in_debt else PLAIN)
+    weight = FLAGRANT if is_far else MARGINAL if only_overshoots or excess <= margin else PLAIN
+    return Strike(f"{long}, and {_alone(rise)}; {_CHECK_SCALE}", weight)
 
 
 def _copies(survey: Survey) -> dict[int, Strike]:
