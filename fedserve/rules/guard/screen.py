@@ -84,10 +84,11 @@ def _test_alone(
         return None
     rise = probe.rise(update)
     long = f"its update is {excess:.3g} times as long as the limit for its size"
-    # The longer it is, the less harm it takes. A specialist's harms only the other classes.
-    if rise * excess <= _HARMFUL_RISE or (not is_far and probe.helps_some_classes(update)):
+    if rise * excess <= _HARMFUL_RISE:  # the longer it is, the less harm it takes
         # Whatever else a very long one carries, the validation data would not show it.
         return Strike(f"{long}; {_CHECK_SCALE}", MARGINAL) if excess > FAR else None
+    if excess <= FAR and probe.helps_some_classes(update):  # a specialist harms only the others
+        return Strike(f"{long}; {_CHECK_SCALE}", MARGINAL) if is_far else None
     only_overshoots = is_long and survey.harms[row] < 0
     if is_undoing and not (is_far or only_overshoots):
         in_debt = earlier_harm + survey.effects.mean[row] > 0

@@ -79,7 +79,8 @@ class Survey:
         shared = min(mean[spread > 0] / spread[spread > 0], default=0.0)
         harms = mean - max(0.0, shared) * spread * (self.alignments >= 0)
         # A site with few classes sways the loss mostly by favouring them, whatever its labels are.
-        most, least = self.confusions * spread, (self.confusions - _SPECIALISTS_CONFUSION) * spread
+        most = np.maximum(self.confusions, 2 * self.confusions) * spread
+        least = (self.confusions - _SPECIALISTS_CONFUSION) * spread
         return np.fmin(np.fmax(harms, least), most)
 
 
