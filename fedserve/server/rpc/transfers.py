@@ -22,8 +22,10 @@ class Transfers:
         self._budget = TransferBudget(limits.in_flight_mb << 20)
         self._pacer = LoopPacer()
 
-    def _progress_deadline(self) -> float:
-        return asyncio.get_running_loop().time() + self._limits.stall_seconds
+    def _note_progress(self, stall: asyncio.Timeout) -> None:
+        due = asyncio.get_running_loop().time() + self._limits.stall_seconds
+        if (stall.when() or 0) < due:  # with some slack, so that few chunks need a new timer
+            stall.reschedule(due + self._limits.stall_seconds / 50)
 
     async def download(self, message: bytes, context: Any) -> None:
         request = parse(pb.DownloadRequest, message)
@@ -32,12 +34,13 @@ class Transfers:
         with self._budget.reserve(site.run.name, site.client_id, nbytes):
             async with asyncio.timeout(None) as stall:
                 for chunk in messages:
-                    stall.reschedule(self._progress_deadline())
+                    self._note_progress(stall)
                     await context.write(chunk)
                     await self._pacer.step()
 
     async def upload(self, _: object, context: Any) -> pb.Receipt:
-        async with asyncio.timeout_at(self._progress_deadline()) as stall:
+        async with asyncio.timeout(None) as stall:
+            self._note_progress(stall)
             first = await self._read(context)
             if first is grpc.aio.EOF or not (request := parse(pb.UploadRequest, first)).HasField(
                 "header"
@@ -46,7 +49,7 @@ class Transfers:
             header = request.header
             site = self._admit(context, header.caller)
             run, client = site.run, site.client_id
-            stall.reschedule(self._progress_deadline())
+            self._note_progress(stall)
             with self._budget.reserve(run.name, client, header.payload_bytes):
                 async with aclosing(self._chunks(context, stall)) as chunks:
                     receipt = await run.upload(client, site.enrolled_examples, header, chunks)
@@ -68,5 +71,5 @@ class Transfers:
                 chunk = memoryview(request.chunk)
             if chunk:
                 yield chunk
-                stall.reschedule(self._progress_deadline())
+                self._note_progress(stall)
         stall.reschedule(None)  # the rest is the server's own work
