@@ -93,7 +93,8 @@ def _test_alone(
     if is_undoing and not (is_far or only_overshoots):
         in_debt = earlier_harm + survey.effects.mean[row] > 0
         reason = f"its update undoes training, and {_alone(rise)}; {_CHECK_LABELS}"
-        return Strike(reason, FLAGRANT if in_debt else PLAIN)
+        may_be_chance = survey.confusions[row] < len(probe.sample) ** -0.5
+        return Strike(reason, MARGINAL if may_be_chance else FLAGRANT if in_debt else PLAIN)
     weight = FLAGRANT if is_far else MARGINAL if only_overshoots or excess <= margin else PLAIN
     return Strike(f"{long}, and {_alone(rise)}; {_CHECK_SCALE}", weight)
 

@@ -32,6 +32,8 @@ class Survey:
     by_fold: Floats
     """Folds × rows: the slope of the validation loss."""
     effects: Effects
+    is_impartial: bool
+    """Whether favouring a class leaves those slopes alone, as it does with two."""
     confusions: Floats
     """A classifier's slopes without what favouring a class does, in standard deviations; or NaN."""
     available: int
@@ -62,6 +64,7 @@ class Survey:
             aligned,
             by_fold,
             effects,
+            len(np.unique(probe.critic.strata)) <= 2,
             probe.confusions(back, rows),
             available,
             yardstick.buffers,
@@ -78,10 +81,11 @@ class Survey:
         mean, spread, _ = self.effects
         shared = min(mean[spread > 0] / spread[spread > 0], default=0.0)
         harms = mean - max(0.0, shared) * spread * (self.alignments >= 0)
+        # One round's confusion is too unsteady to accuse a site on its own.
+        surely = np.minimum(self.confusions - _SPECIALISTS_CONFUSION, _SPECIALISTS_CONFUSION)
+        harms = np.fmax(harms, surely * spread)
         # A site with few classes sways the loss mostly by favouring them, whatever its labels are.
-        most = np.maximum(self.confusions, 2 * self.confusions) * spread
-        least = (self.confusions - _SPECIALISTS_CONFUSION) * spread
-        return np.fmin(np.fmax(harms, least), most)
+        return harms if self.is_impartial else np.fmin(harms, self.confusions * spread)
 
 
 def _progress(context: RoundContext, rows: UpdateMatrix) -> Vector:
