@@ -17,6 +17,8 @@ Vector: TypeAlias = Any
 
 Floats: TypeAlias = NDArray[np.float64]
 """A small result (n or n×n values), always on the host."""
+Indices: TypeAlias = NDArray[np.intp]
+Mask: TypeAlias = NDArray[np.bool_]
 
 
 def same_values(first: Vector, second: Vector) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.kernels.base import Floats, UpdateMatrix, Vector
+from fedserve.kernels.base import Floats, Indices, UpdateMatrix, Vector
 
 
 class Validator(Protocol):
@@ -32,35 +32,28 @@ class Validator(Protocol):
 class Critic(Validator, Protocol):
     """A validator that also knows the loss."""
 
-    strata: NDArray[np.intp]
+    strata: Indices
     """Each held-out example's class or, for other targets, which half of their range it is in."""
 
     client_examples: int | None
     """How many a typical client holds, if the task says."""
 
-    def loss(self, model: Vector, indices: NDArray[np.intp]) -> float:
+    def loss(self, model: Vector, indices: Indices) -> float:
         """The mean loss over these examples; infinity if it is not finite."""
 
-    def gradient(self, model: Vector, indices: NDArray[np.intp]) -> Vector | None:
+    def gradient(self, model: Vector, indices: Indices) -> Vector | None:
         """The gradient of that loss, zero for buffers; None if it is not finite."""
 
-    def losses(self, model: Vector, folds: Sequence[NDArray[np.intp]]) -> Floats:
+    def losses(self, model: Vector, folds: Sequence[Indices]) -> Floats:
         """Each fold's `loss`, with BatchNorm using each batch's statistics, as in training."""
 
     def slopes(
-        self, model: Vector, folds: Sequence[NDArray[np.intp]], rows: UpdateMatrix
+        self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix, confusions: bool = False
     ) -> Floats | None:
-        """Folds × rows: how fast each of those losses rises along each row of parameters.
+        """Kinds × folds × rows: how fast each of those losses rises along each row of parameters.
 
-        Folds without a finite gradient are left out, and None is returned if all are.
-        """
-
-    def confusions(
-        self, model: Vector, folds: Sequence[NDArray[np.intp]], rows: UpdateMatrix
-    ) -> Floats | None:
-        """Like `slopes`: but blind to a shift of a class's score that all examples share.
-
-        None unless the model classifies.
+        A classifier's `confusions` are a second kind, blind to a shift of a class's score that all
+        examples share. Folds without a finite gradient are left out; None if all are.
         """
 
 
@@ -71,7 +64,7 @@ class Trainer(Critic, Protocol):
     most_examples: int | None
     """How many `train` may be given at once, if they must be read into memory for it."""
 
-    def train(self, model: Vector, indices: NDArray[np.intp], seed: int) -> Vector:
+    def train(self, model: Vector, indices: Indices, seed: int) -> Vector:
         """The update that a client holding these examples would send."""
 
 

@@ -8,7 +8,7 @@ from fedserve.rules.fedavg import NO_EXAMPLES, example_shares
 from fedserve.rules.parameters import number, whole
 
 
-def clip_factors(lengths: Floats, radius: float) -> Floats:
+def clip_factors(lengths: Floats, radius: float | Floats) -> Floats:
     return np.divide(radius, lengths, out=np.ones_like(lengths), where=lengths > radius)
 
 

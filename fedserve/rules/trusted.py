@@ -1,4 +1,4 @@
-"""What the rules that train on the server's own data have in common."""
+"""How rules size up the sites, and put an update together from parameters and buffers."""
 
 from statistics import median_low
 

@@ -62,7 +62,10 @@ class HeldOutData:
         if whole := self._source.whole:  # a small model's batch costs little more than its slicing
             rows = None if indices is None else torch.as_tensor(indices, device=self._device)
             if rows is None or len(rows) * nbytes(*whole) <= _BATCH_BYTES * self.size:
-                parts = (x if rows is None else x.index_select(0, rows) for x in whole)
+                parts = [x if rows is None else x.index_select(0, rows) for x in whole]
+                if 0 < len(parts[1]) <= self.batch_size:
+                    yield Batch(parts[0], parts[1], len(parts[1]))
+                    return
                 pairs = zip(*(part.split(self.batch_size) for part in parts), strict=True)
                 yield from (Batch(inputs, targets, targets.shape[0]) for inputs, targets in pairs)
                 return

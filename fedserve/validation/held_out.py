@@ -1,5 +1,6 @@
 """Scores a model on held-out examples."""
 
+import cmath
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -113,8 +114,10 @@ def _block(held: Sequence[Batch]) -> Batch:
 
 
 def finite(outputs: Any) -> Any:
-    if not all(tensor.isfinite().all() for tensor in tensors_in(plain_outputs(outputs))):
-        raise NotFinite
+    for tensor in tensors_in(plain_outputs(outputs)):
+        # The sum is far quicker, and settles it unless it overflows.
+        if not (cmath.isfinite(tensor.detach().sum().item()) or tensor.isfinite().all()):
+            raise NotFinite
     return outputs
 
 

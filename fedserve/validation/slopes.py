@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector
+from fedserve.kernels.base import Backend, Floats, Indices, UpdateMatrix, Vector
 from fedserve.tensors.arrays import memory_of
 from fedserve.tensors.frameworks.torch_module import parameters_replaced
 from fedserve.tensors.layout import Layout
@@ -19,8 +18,6 @@ from fedserve.tensors.state import ModelState
 from fedserve.validation.held_out import HeldOutScorer, finite
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.pairing import Pairing
-
-Indices = NDArray[np.intp]
 
 TRIAL_EXAMPLES = 32
 _LOSS, _GRADIENT = "the task's `loss`", "the gradient of the task's `loss`"
@@ -53,7 +50,7 @@ class LossScorer(HeldOutScorer):
     def _try_gradient(self, state: ModelState) -> None:
         model, few = self.set_state(state), np.arange(min(self.data.size, TRIAL_EXAMPLES))
         self.loss(model, few)
-        self.gradient(model, few)
+        self.slopes(model, [few], self.backend.matrix([model[: self.layout.parameter_count]]), True)
 
     def loss(self, model: Vector, indices: Indices) -> float:
         def mean_loss(model: Vector) -> float:
@@ -76,51 +73,49 @@ class LossScorer(HeldOutScorer):
         def at(model: Vector) -> Vector | None:
             self.replica.load(model)
             with gradients_on(self.backend.name, self._cudnn):
-                gradient, xp = self._gradient(self._criterion, indices), self.backend.xp
-            if gradient is None:
+                found, xp = self._gradients(indices, confusions=False), self.backend.xp
+            if not found:
                 return None
-            return xp.concatenate([gradient, xp.zeros(len(model) - len(gradient), np.float32)])
+            return xp.concatenate([found[0], xp.zeros(len(model) - len(found[0]), np.float32)])
 
         return self._attempt(_GRADIENT, at, model)
 
-    def slopes(self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix) -> Floats | None:
-        return self._slopes(self._criterion, model, folds, rows)
-
-    def confusions(
-        self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix
-    ) -> Floats | None:
-        def without_shifts(outputs: Any, targets: Any) -> Any:
-            plain_outputs(outputs).register_hook(lambda pulls: pulls - pulls.mean(0))
-            return self._criterion(outputs, targets)
-
-        return self._slopes(without_shifts, model, folds, rows) if self.classifies else None
-
-    def _slopes(
-        self, criterion: Any, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix
+    def slopes(
+        self, model: Vector, folds: Sequence[Indices], rows: UpdateMatrix, confusions: bool = False
     ) -> Floats | None:
         def at(model: Vector) -> Floats | None:
             self.replica.load(model)
             with self._batch_statistics(), gradients_on(self.backend.name, self._cudnn):
-                gradients = (self._gradient(criterion, self._whole(fold)) for fold in folds)
-                slopes = [rows.matvec(gradient) for gradient in gradients if gradient is not None]
-            return np.array(slopes) if slopes else None
+                by_fold = (self._gradients(self._whole(fold), confusions) for fold in folds)
+                slopes = [list(map(rows.matvec, found)) for found in by_fold if found]
+            return np.array(slopes).swapaxes(0, 1) if slopes else None
 
         return self._attempt(_GRADIENT, at, model)
 
-    def _gradient(self, criterion: Any, indices: Indices) -> Vector | None:
-        """Of the parameters. None if it is not finite, as on examples that the loss all ignores."""
+    def _gradients(self, indices: Indices, confusions: bool) -> list[Vector]:
+        """Of the parameters. None are given unless finite: the loss may ignore every example."""
+        totals: list[torch.Tensor] = []
+        for batch in self.data.batches(indices):
+            outputs, is_twofold = finite(self.forward(batch)), confusions and self.classifies
+            loss = self._criterion(outputs, batch.targets)
+            loss = loss if batch.size == len(indices) else loss * (batch.size / len(indices))
+            parts = [self._backward(loss, again=is_twofold)]
+            if is_twofold:
+                plain_outputs(outputs).register_hook(lambda pulls: pulls - pulls.mean(0))
+                parts.append(self._backward(loss, again=False))
+            totals = list(map(torch.Tensor.add_, totals, parts)) or parts
+        gradients = list(map(self.backend.from_torch, totals))
+        is_finite = all(self.backend.first_non_finite(each) is None for each in gradients)
+        return gradients if is_finite else []
+
+    def _backward(self, loss: Any, again: bool) -> torch.Tensor:
         for parameter in self._trained:
             parameter.grad = None
-        for batch in self.data.batches(indices):
-            loss = criterion(finite(self.forward(batch)), batch.targets)
-            (loss if batch.size == len(indices) else loss * (batch.size / len(indices))).backward()
+        loss.backward(retain_graph=again)
         if self._columns:
-            flat = torch.cat([_gradient_of(each).reshape(-1).float() for each in self._columns])
-        else:
-            with parameters_replaced(self.replica.model, _gradient_of):
-                flat = self.flat(self.replica.model)[: self.layout.parameter_count]
-        gradient = self.backend.from_torch(flat)
-        return gradient if self.backend.first_non_finite(gradient) is None else None
+            return torch.cat([_gradient_of(each).reshape(-1).float() for each in self._columns])
+        with parameters_replaced(self.replica.model, _gradient_of):
+            return self.flat(self.replica.model)[: self.layout.parameter_count]
 
     def _parameters_by_column(self) -> list[torch.Tensor]:
         """Empty if `state_dict` copies or reshapes any, and so must be asked for each gradient."""

@@ -126,8 +126,8 @@ def test_favouring_a_class_for_every_example_is_no_confusion():
     rows = federation.updates(flipped=[0])[:3]
     rows[2] = 0
     rows[2, {s.name: span for s, span in federation.layout.floats}["3.bias"].start] = 1
-    [found] = federation.validator.confusions(
-        federation.state.floats, [np.arange(600)], BACKEND.matrix(rows)
+    _, [found] = federation.validator.slopes(
+        federation.state.floats, [np.arange(600)], BACKEND.matrix(rows), confusions=True
     )
     assert found[0] > 0 > found[1] and found[2] == pytest.approx(0, abs=1e-6)
 

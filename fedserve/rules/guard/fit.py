@@ -28,30 +28,28 @@ class Fit(NamedTuple):
 def fit_shares(
     rows: UpdateMatrix, shrink: Floats, start: Floats, surveyed: Floats, probe: Probe, steps: int
 ) -> Fit:
-    """`surveyed` are slopes by fold from a nearby model, for a cheap first look."""
-
-    def sureness(slopes: Floats, by_fold: Floats) -> float:
-        """Above 1 if the slopes differ both significantly and enough to matter."""
-        errors = Effects.of(by_fold - (by_fold @ start)[:, None], len(probe.sample)).error
-        signal, noise = start @ (slopes - slopes @ start) ** 2, start @ errors**2
-        # What counts is the error of all the validation data. The sample's own is new each round.
-        seen = len(probe.sample) / len(probe.critic.strata)
-        signal, noise = signal - (1 - seen) * noise, SIGNIFICANT**2 * seen * noise
-        if signal <= (NEGLIGIBLE * probe.scale) ** 2:
-            return 0.0
-        return float(signal / noise) if noise else math.inf
-
-    unmoved, usual = Fit(start, np.zeros(rows.n, bool)), rows.weighted_sum(start * shrink)
+    """`surveyed` are slopes by fold from a nearby model, which give the sampling error."""
+    unmoved = Fit(start, np.zeros(rows.n, bool))
     if rows.n < 2 or not steps:
         return unmoved
-    if sureness(probe.slopes(usual, rows) * shrink, surveyed * shrink) <= 1:
+    slopes = probe.slopes(rows.weighted_sum(start * shrink), rows) * shrink
+    if (sure := _sureness(slopes, surveyed * shrink, start, probe)) <= 1:
         return unmoved
-    by_fold = probe.slopes_by_fold(usual, rows) * shrink
-    if (sure := sureness(by_fold.mean(axis=0), by_fold)) <= 1:
-        return unmoved
-    best = _descend(rows, shrink, start, by_fold.mean(axis=0), probe, steps)
+    best = _descend(rows, shrink, start, slopes, probe, steps)
     shares = np.maximum(best + (start - best) / sure, LEAST_WEIGHT * start)
     return Fit(shares / shares.sum(), best > start / 2)
+
+
+def _sureness(slopes: Floats, by_fold: Floats, shares: Floats, probe: Probe) -> float:
+    """Above 1 if the slopes differ both significantly and enough to matter."""
+    errors = Effects.of(by_fold - (by_fold @ shares)[:, None], len(probe.sample)).error
+    signal, noise = shares @ (slopes - slopes @ shares) ** 2, shares @ errors**2
+    # What counts is the error of all the validation data. The sample's own is new each round.
+    seen = len(probe.sample) / len(probe.critic.strata)
+    signal, noise = signal - (1 - seen) * noise, SIGNIFICANT**2 * seen * noise
+    if signal <= (NEGLIGIBLE * probe.scale) ** 2:
+        return 0.0
+    return float(signal / noise) if noise else math.inf
 
 
 def _descend(

@@ -44,6 +44,8 @@ class Evidence(NamedTuple):
     """Its standard deviation over the examples."""
     follows_progress: bool
     strike: Strike | None
+    plain_length: float = 0.0
+    """Its length, if that needed no benefit of the doubt."""
 
 
 class Record(NamedTuple):
@@ -59,6 +61,8 @@ class Record(NamedTuple):
     cause: str = ""
     doubt: float = 0.0
     """`harm` as a share of what would accuse the site."""
+    longest: float = 0.0
+    """Of its plain lengths."""
 
     @property
     def standing(self) -> str:
@@ -96,7 +100,8 @@ class Record(NamedTuple):
             cause = seen.strike.reason if seen.strike else self.cause
         accused_for = self.accused_for + 1 if cause else 0
         doubt = harm / (spread * allowed) if spread else 0.0
-        return Record(harm, spread, rounds, amends, strikes, accused_for, cause, doubt)
+        longest = max(self.longest, seen.plain_length)
+        return Record(harm, spread, rounds, amends, strikes, accused_for, cause, doubt, longest)
 
 
 def records_in(notes: Mapping[str, Any]) -> dict[str, Stored]:

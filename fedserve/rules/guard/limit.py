@@ -4,17 +4,14 @@ import math
 from statistics import median_low
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedserve.kernels.base import Floats
+from fedserve.kernels.base import Floats, Mask
 from fedserve.rules.guard.probe import SIGNIFICANT, Effects, Probe
 from fedserve.rules.guard.survey import Survey
 from fedserve.rules.guard.yardstick import Yardstick
 
-Mask = NDArray[np.bool_]
-
-FAR = 3.0
-"""Honest lengths stay within this factor of their median."""
+LONG, FAR = 1.5, 3.0
+"""Most honest lengths stay within the first factor of their median, and nearly all the second."""
 
 
 def length_limit(
@@ -27,7 +24,8 @@ def length_limit(
         weights = survey.sizes * (peers & (lengths <= limit))
         together = Effects.of(survey.by_fold @ weights, len(probe.sample))
         yardstick.confirmed = bool(together.mean < -SIGNIFICANT * together.error)
-        limit *= 1 if yardstick.confirmed else FAR
+        if not yardstick.confirmed:
+            limit = max(limit, FAR * margin * yardstick.length)
 
     def rise(group: Mask) -> float:
         weights = survey.sizes * group
@@ -41,6 +39,14 @@ def length_limit(
     if teach_better or ((gain := rise(long)) < 0 and gain < rise(inside)):
         return FAR * limit  # many are longer and do better, so it is the limit that is off
     return limit
+
+
+def plain_limit(lengths: Floats, own: float, margin: float) -> float:
+    """What needs no benefit of the doubt. The server's `own` length says whose are the norm."""
+    if not own:
+        return FAR * median_low(lengths)
+    usual = lengths[lengths <= margin * own]
+    return max(margin * own, LONG * median_low(usual) if len(usual) else 0)
 
 
 def _end_of_run(lengths: Floats, own: float, margin: float) -> float:

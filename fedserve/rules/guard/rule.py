@@ -46,7 +46,7 @@ class Guard(Rule):
         yardstick, brake = Yardstick(**notes.get("yardstick", {})), Brake(**notes.get("step", {}))
         survey = Survey.of(parameters_of(updates, context), sizes, context, probe, yardstick)
         earlier = [Record(*known.get(client, ())) for client in context.client_ids]
-        ratios, shrink, strikes = screen(survey, earlier, probe, yardstick, self.margin)
+        ratios, shrink, strikes, plain = screen(survey, earlier, probe, yardstick, self.margin)
         harms, spreads = survey.harms * shrink, survey.effects.spread * shrink
 
         def judge() -> tuple[list[Record], dict[int, str]]:
@@ -54,7 +54,7 @@ class Guard(Rule):
             records = []
             for row, record in enumerate(earlier):
                 follows = survey.alignments[row] > 0
-                seen = Evidence(harms[row], spreads[row], follows, strikes.get(row))
+                seen = Evidence(harms[row], spreads[row], follows, strikes.get(row), plain[row])
                 # A tiny site's own examples are no fair sample either.
                 available = min(survey.available, 2 * sizes[row])
                 records.append(record.extended(seen, len(probe.sample), available))

@@ -1,6 +1,7 @@
 """What is measured of every update in every round. None of it is a verdict yet."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_low
 from typing import Self
 
@@ -53,7 +54,7 @@ class Survey:
         progress = _progress(context, rows)
         yardstick.refresh(context, rows.backend, progress, median_low(sizes))
         back = progress * -np.float32(min(_LOOK_BACK, _LOOK_BACK_ROUNDS / context.number))
-        by_fold, available = probe.impartial_slopes(back, rows)
+        by_fold, confusions, available = probe.survey(back, rows)
         factors = size_factors(sizes, yardstick.size or median_low(sizes))
         lengths, effects = np.sqrt(rows.squared_norms), Effects.of(by_fold, len(probe.sample))
         aligned = alignments(rows, progress)
@@ -64,8 +65,8 @@ class Survey:
             aligned,
             by_fold,
             effects,
-            len(np.unique(probe.critic.strata)) <= 2,
-            probe.confusions(back, rows),
+            probe.classes <= 2,
+            confusions,
             available,
             yardstick.buffers,
         )
@@ -75,7 +76,7 @@ class Survey:
         """A factor on each weight. It falls with this round's confusion, which accuses nobody."""
         return np.fmin(1 - self.confusions / _SPECIALISTS_CONFUSION, 1).clip(LEAST_WEIGHT)
 
-    @property
+    @cached_property
     def harms(self) -> Floats:
         """The slopes. If all rise as training goes on, it is the validation data that is off."""
         mean, spread, _ = self.effects
