@@ -164,12 +164,12 @@ def field(
 ) -> None:
     """The default rules beside FedAvg and the median, on small tasks of many kinds.
 
-    By default the seeds are 21, 22 and 23. Tasks that need --samples are left out without it.
+    By default the seeds are 31, 32 and 33. Tasks that need --samples are left out without it.
     """
     from bench.field import report, suite
 
     parts = list(dict.fromkeys(part or suite.PARTS))
-    runs = suite.plan(task or suite.available_tasks(samples), seed or [21, 22, 23], parts, samples)
+    runs = suite.plan(task or suite.available_tasks(samples), seed or [31, 32, 33], parts, samples)
     out.mkdir(parents=True, exist_ok=True)
     results = suite.play_all(runs, samples, workers or available_cores(), _progress)
     suite.save(results, out / "field.json")

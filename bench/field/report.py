@@ -65,14 +65,17 @@ def _count(runs: Iterable[Played], fails: Callable[[Played], object]) -> _Cell:
 def _clean(task: _Task) -> list[_Cell]:
     plain, runs = task.score("fedavg"), list(task.runs("default", False).values())
     leads = [task.score(rule) - plain for rule in ("default", "loss-alone")]
-    cost = mean(played.server_seconds / played.site_seconds for played in runs)
+    cost, least = (
+        mean(played.server_seconds / played.site_seconds for played in each)
+        for each in (runs, task.runs("fedavg", False).values())
+    )
     return [
         _Cell(f"{plain:.1f}"),
         *(_Cell(f"{lead:+.1f}", lead >= -1) for lead in leads),
         _Cell(f"{task.score('validation-only') - plain:+.1f}"),
         _dropped(runs, 0.02),
         _count(runs, lambda played: played.honest_accused or played.stalled),
-        _Cell(f"{cost:.1f}×", cost <= 2),
+        _Cell(f"{cost:.1f}× ({least:.1f}×)", cost <= 2),
     ]
 
 
@@ -105,7 +108,7 @@ _TABLES: dict[str, tuple[str, Callable[[_Task], list[_Cell]], str]] = {
         "With validation data and no fault: points over FedAvg",
         _clean,
         "FedAvg | `guard` | Without `train` | Validation data alone | Updates dropped | "
-        "Runs that accuse or stall | Server ÷ site time",
+        "Runs that accuse or stall | Server ÷ site time (under FedAvg)",
     ),
     "faults": (
         "With a quarter or half of the sites faulty: points over FedAvg on the honest ones",

@@ -5,10 +5,8 @@ from statistics import median_low
 import numpy as np
 
 from fedserve.kernels.base import Floats, UpdateMatrix, Vector
-from fedserve.rules.base import RoundContext, Trainer
+from fedserve.rules.base import RoundContext
 
-_ASSUMED_AT_LEAST = 1000
-_ASSUMED_AT_MOST = 100_000
 _BELIEVABLE_MULTIPLE = 30
 
 
@@ -20,17 +18,6 @@ def enrolled_sizes(context: RoundContext) -> Floats:
 
 def claimed_sizes(context: RoundContext) -> Floats:
     return context.examples if context.claimed_examples is None else context.claimed_examples
-
-
-def client_sizes(context: RoundContext, trainer: Trainer) -> Floats:
-    """How many examples each client is taken to hold: its enrolled size, or else a typical one."""
-    typical = trainer.client_examples
-    if typical is None:
-        # Raising the smallest claim takes every client, and lowering it stops at a floor.
-        floor = min(len(trainer.strata), _ASSUMED_AT_LEAST)
-        typical = int(np.clip(claimed_sizes(context).min(), floor, _ASSUMED_AT_MOST))
-    enrolled = enrolled_sizes(context)
-    return np.where(enrolled > 0, enrolled, max(1, typical))
 
 
 def believed_sizes(context: RoundContext, typical: int | None) -> tuple[Floats, Floats]:

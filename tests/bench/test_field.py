@@ -19,10 +19,10 @@ def played(request):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
 
-    def played(task, rule, fault="none", share=0.0):
+    def played(task, rule, fault="none", share=0.0, seed=5):
         samples = request.getfixturevalue("samples") if TASKS[task].needs_samples else None
         with seeded(0):
-            return play(Run(task, 5, rule, fault, share), build(task, 5, samples))
+            return play(Run(task, seed, rule, fault, share), build(task, seed, samples))
 
     yield played
     torch.set_num_threads(threads)
@@ -58,6 +58,20 @@ def test_guard_names_the_faulty_and_nobody_else(played, task, fault):
     run = played(task, "default", fault, 0.25)
     assert (run.faulty_named, run.honest_accused) == (1, 0)
     assert run.score > played(task, "oracle", "free-rider", 0.25).score - 0.02
+
+
+@pytest.mark.parametrize(
+    ("task", "seed", "fault", "share"),
+    [
+        pytest.param("friedman-enrolled", 22, "free-rider", 0.5, id="one site dwarfs the others"),
+        pytest.param("diabetes", 4, "reversed", 0.25, id="reversal curbs overfitting"),
+        pytest.param("text-lora", 22, "noisy", 0.5, id="a schedule shrinks the noise"),
+    ],
+)
+def test_guard_is_not_misled_when(played, task, seed, fault, share):
+    run = played(task, "default", fault, share, seed)
+    assert (run.faulty_named, run.honest_accused) == (run.faulty_seen, 0)
+    assert run.score > played(task, "oracle", "free-rider", share, seed).score - 0.02
 
 
 def test_the_default_without_data_trains_an_embedding_that_the_median_cannot(played):

@@ -6,7 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn.functional import cross_entropy
 
 from fedserve.rounds.sampling import sample
+from fedserve.rules.base import RoundContext
+from fedserve.rules.guard.fit import fit_shares
 from fedserve.rules.guard.ledger import Record
+from fedserve.rules.guard.probe import Probe
 from fedserve.rules.guard.rule import Guard
 from tests.rules.federation import BACKEND, CLASSES, FEATURES, SHARD, Federation, blobs, make_task
 
@@ -42,11 +45,11 @@ def test_honest_clients_all_count_and_the_weights_do_not_shrink():
 )
 def test_a_hostile_majority_is_outweighed_and_chosen_less_often(attack):
     federation = Federation("guard")
-    for _ in range(16):
+    for number in range(14):
         outcome = federation.play(attack(federation))
+        assert number < 5 or outcome.estimated_attackers == 8
     assert federation.accuracy() > LEARNT
     assert outcome.weights[8:].sum() > 0.8
-    assert outcome.estimated_attackers == 8
     chances = federation.rule.sampling_weights(federation.notes)
     assert all(0 < chances[f"site-{client}"] < 0.5 for client in range(8))
     assert chances["site-8"] == chances["site-9"] == 1
@@ -58,7 +61,7 @@ def test_rounds_with_no_honest_client_are_braked_and_reported():
         federation.play()
     before = federation.accuracy()
     outcomes = [federation.play(federation.updates(flipped=range(10))) for _ in range(10)]
-    assert federation.accuracy() > before - 0.1
+    assert federation.accuracy() > before - 0.06
     assert any("labels" in (outcome.alert or "") for outcome in outcomes)
 
 
@@ -107,6 +110,34 @@ def test_a_site_with_only_a_rare_class_is_no_suspect():
     for _ in range(10):
         rows = federation.updates(classes_of=lambda client: common if client else [3])
         assert federation.play(rows).standing[0] == "trusted"
+
+
+@pytest.mark.parametrize(("grows", "is_kept"), [(1, True), (12, False)])
+def test_a_site_may_keep_its_length_while_the_others_shrink_but_not_leap(grows, is_kept):
+    federation = Federation("guard", task=make_task(train=None))
+    for _ in range(3):
+        federation.play()
+    for _ in range(4):
+        rows = 0.2 * federation.updates()
+        rows[0] *= 5 * grows
+        outcome = federation.play(rows)
+        assert (outcome.weights[0] > 0.09) == is_kept
+
+
+def test_an_update_that_undoes_training_gains_no_weight_by_shortening_the_step():
+    federation = Federation("guard")
+    rows = 100 * federation.updates()
+    rows[0] = -rows[1:].mean(axis=0)
+    matrix, start, model = BACKEND.matrix(rows), np.full(10, 0.1), federation.state.floats
+    federation.validator.set_state(federation.state)
+    context = RoundContext(list("abcdefghij"), start, model=model, validator=federation.validator)
+
+    def share(undoing):
+        probe = Probe(context, 600)
+        surveyed = probe.slopes_by_fold(0 * model, matrix)
+        return fit_shares(matrix, np.ones(10), start, surveyed, undoing, probe, 8).shares[0]
+
+    assert share(np.zeros(10, bool)) > 0.2 > 0.15 > share(np.arange(10) == 0)
 
 
 def test_wrong_labels_are_outweighed_at_once_when_every_site_has_two_classes():
@@ -211,7 +242,7 @@ def test_a_task_that_states_no_client_size_still_learns():
 
 def test_a_round_of_nothing_but_ruinous_updates_is_reported_with_the_likely_cause():
     federation = Federation("guard")
-    outcome = federation.play(scaled(federation, -500, 10))
+    outcome = federation.play(scaled(federation, -50, 10))
     assert outcome.update is None and "learning rate" in outcome.alert
 
 

@@ -38,7 +38,9 @@ def combine(
         return Combined(None, weights, [], {})
     rows, shrink = survey.rows.take(kept), shrink[kept]
     start = counts[kept] / counts[kept].sum()
-    shares, wanted = fit_shares(rows, shrink, start, survey.by_fold[:, kept], probe, steps)
+    shares, wanted = fit_shares(
+        rows, shrink, start, survey.by_fold[:, kept], survey.undoing[kept], probe, steps
+    )
     update = rows.weighted_sum(shares * shrink)
     length = brake.step_length(update, probe)
     if not length:

@@ -7,9 +7,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedserve.kernels.base import Floats, UpdateMatrix
+from fedserve.kernels.base import Floats, Mask, UpdateMatrix
 from fedserve.rules.guard.ledger import LEAST_WEIGHT
 from fedserve.rules.guard.probe import NEGLIGIBLE, SIGNIFICANT, Effects, Probe
 
@@ -21,22 +20,32 @@ class Fit(NamedTuple):
     shares: Floats
     """They sum to 1. Left free, the sum would shrink: a short step always looks best for one
     round, and is slow over many."""
-    wanted: NDArray[np.bool_]
+    wanted: Mask
     """Rows that the best mixture needs, whatever they do on their own."""
 
 
 def fit_shares(
-    rows: UpdateMatrix, shrink: Floats, start: Floats, surveyed: Floats, probe: Probe, steps: int
+    rows: UpdateMatrix,
+    shrink: Floats,
+    start: Floats,
+    surveyed: Floats,
+    undoing: Mask,
+    probe: Probe,
+    steps: int,
 ) -> Fit:
-    """`surveyed` are slopes by fold from a nearby model, which give the sampling error."""
+    """`surveyed` are slopes by fold from a nearby model, for a second opinion on their error."""
     unmoved = Fit(start, np.zeros(rows.n, bool))
     if rows.n < 2 or not steps:
         return unmoved
-    slopes = probe.slopes(rows.weighted_sum(start * shrink), rows) * shrink
-    if (sure := _sureness(slopes, surveyed * shrink, start, probe)) <= 1:
+    by_fold = probe.slopes_by_fold(rows.weighted_sum(start * shrink), rows) * shrink
+    slopes = by_fold.mean(axis=0)
+    sure = min(_sureness(slopes, each, start, probe) for each in (by_fold, surveyed * shrink))
+    if sure <= 1:
         return unmoved
     best = _descend(rows, shrink, start, slopes, probe, steps)
     shares = np.maximum(best + (start - best) / sure, LEAST_WEIGHT * start)
+    if start @ slopes > 0:  # it overshoots, so what undoes training would pass for a help
+        shares = np.where(undoing, np.minimum(shares, start), shares)
     return Fit(shares / shares.sum(), best > start / 2)
 
 

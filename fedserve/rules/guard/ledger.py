@@ -80,19 +80,19 @@ class Record(NamedTuple):
 
     def extended(self, seen: Evidence, sample: int, available: int) -> "Record":
         """With one more round, which looked at `sample` of the `available` examples."""
+        # The same examples serve in every round, so their error does not average out.
+        rounds = _MEMORY * self.rounds + 1
+        error = 1 / math.sqrt(min(available, sample * rounds))
         latest, amends, was_harmful = seen.harm, 0.0, self.cause == _HARMFUL
         if was_harmful and seen.harm < 0 < seen.spread:
             # Wrong labels also help a little, by pulling back a model that is too sure of itself.
-            doubt = 0 if seen.follows_progress else _ONE_ROUNDS_LUCK
+            doubt = SIGNIFICANT * error if seen.follows_progress else _ONE_ROUNDS_LUCK
             latest = min(0.0, seen.harm + doubt * seen.spread)
             amends = self.amends - latest / seen.spread
         harm, spread = _MEMORY * self.harm + latest, _MEMORY * self.spread + seen.spread
         if amends > 1:  # early slopes dwarf later ones, so the sum alone might never clear it
             harm, amends, was_harmful = min(harm, 0.0), 0.0, False
 
-        # The same examples serve in every round, so their error does not average out.
-        rounds = _MEMORY * self.rounds + 1
-        error = 1 / math.sqrt(min(available, sample * rounds))
         allowed = max(_TOLERATED_HARM, SIGNIFICANT * error) + _ONE_ROUNDS_LUCK / rounds
         cause = _HARMFUL if harm > spread * (-error if was_harmful else allowed) else ""
         strikes = self.strikes / 2 + (seen.strike.weight if seen.strike else 0)

@@ -86,9 +86,9 @@ class Probe:
         samples = [pool[: self._batch] for pool in self._pools if len(pool)]
         return samples, self.critic.losses(self.model, samples)
 
-    def slopes(self, update: Vector, rows: UpdateMatrix) -> Floats:
+    def slopes_by_fold(self, update: Vector, rows: UpdateMatrix) -> Floats:
         """Along each row, after `update`. Zeros where the loss has none."""
-        return self._slopes(update, [self.sample], rows)[0, 0]
+        return self._slopes(update, self._folds, rows)[0]
 
     def next_slopes(self, update: Vector, rows: UpdateMatrix) -> Floats:
         """On a further, smaller batch."""

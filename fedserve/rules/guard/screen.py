@@ -30,13 +30,12 @@ class Screening(NamedTuple):
 def screen(
     survey: Survey, records: Sequence[Record], probe: Probe, yardstick: Yardstick, margin: float
 ) -> Screening:
-    lengths, effects = survey.lengths, survey.effects
+    lengths, effects, undoing = survey.lengths, survey.effects, survey.undoing
     accused = np.array([bool(record.cause) for record in records])
     # Free riders must not pass for the norm, beside which honest updates would look huge.
     felt = np.hypot(effects.mean, effects.spread) > NEGLIGIBLE**2 * probe.scale
     works = lengths > NEGLIGIBLE * yardstick.length if yardstick.length else felt
     peers = _first_with_any(works & ~accused, ~accused, works, lengths >= 0)
-    undoing = (survey.alignments < -yardstick.alignment / 4) & (yardstick.alignment > 0)
     limit = length_limit(survey, peers, ~undoing & ~accused, probe, yardstick, margin)
     is_plain = ~accused & (lengths <= plain_limit(lengths[peers], yardstick.length, margin))
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from fedserve.kernels.base import Floats, UpdateMatrix, Vector
+from fedserve.kernels.base import Floats, Mask, UpdateMatrix, Vector
 from fedserve.rules.base import RoundContext
 from fedserve.rules.guard.ledger import LEAST_WEIGHT
 from fedserve.rules.guard.probe import Effects, Probe
@@ -30,6 +30,8 @@ class Survey:
     """As if every site were of one size."""
     alignments: Floats
     """Cosines with the run's progress so far."""
+    undoing: Mask
+    """Whether each goes against that progress, where the server's own training goes with it."""
     by_fold: Floats
     """Folds × rows: the slope of the validation loss."""
     effects: Effects
@@ -63,6 +65,7 @@ class Survey:
             sizes,
             lengths / factors,
             aligned,
+            (aligned < -yardstick.alignment / 4) & (yardstick.alignment > 0),
             by_fold,
             effects,
             probe.classes <= 2,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, PLAIN, Strike
 from fedserve.rules.guard.limit import FAR, LONG
-from fedserve.rules.guard.probe import SIGNIFICANT, Probe
+from fedserve.rules.guard.probe import NOTABLE, SIGNIFICANT, Probe
 from fedserve.rules.guard.survey import Survey
 
 _HARMFUL_RISE = 0.3
@@ -45,8 +45,8 @@ class Trial:
         in_debt, confusion = earlier_harm + survey.effects.mean[row] > 0, survey.confusions[row]
         if (confusion < 0 and not in_debt) or self._only_overshoots:
             return None
-        is_uphill = self._rise > 0 and survey.harms[row] > SIGNIFICANT * survey.effects.error[row]
-        if not (self._is_harmful or is_uphill) or self._is_specialist:
+        is_uphill = survey.harms[row] > SIGNIFICANT * survey.effects.error[row]
+        if not (self._is_harmful or (is_uphill and self._rise > NOTABLE)) or self._is_specialist:
             return None
         may_be_chance = confusion < len(self.probe.sample) ** -0.5
         is_flagrant = self._is_harmful and in_debt and not may_be_chance
