@@ -93,7 +93,11 @@ def simulate(
     attack: Annotated[str | None, _option(
         "Failures", "none, label-flip, random-update, sign-flip, backdoor, noise, delete, "
         "unbalance, overlap, alie, ipm, min-max, min-sum, fang-krum, fang-trim, "
-        "stealth-backdoor, small-update, or package.module:Class.")] = None,
+        "stealth-backdoor, small-update, or package.module:Class. Of honest length: "
+        "patch-, blended-, distributed-, neurotoxin-, optimised-, multi-target-, semantic- "
+        "and token-backdoor.")] = None,
+    control: Annotated[bool, _option(
+        "Failures", "Also run with no attacker, into OUT/control.", "--control")] = False,
     attack_fraction: Annotated[float | None, _option(
         "Failures", "The share of clients affected. Default: 0.3.")] = None,
     attack_strength: Annotated[float | None, _option(
@@ -133,7 +137,11 @@ def simulate(
     given["attack_params"] = _table("--attack-param", attack_param)
     given["also"] = [_failure(text) for text in also or ()]
     result = terminal.simulate_with_progress(Settings.parse(given), out, workers)
-    terminal.print_summary(result, out, as_json)
+    clean = None
+    if control:  # with `f` filled in, so that the rule is the same
+        settings = Settings.parse(given | {"f": result.settings.f}).without_attackers()
+        clean = terminal.simulate_with_progress(settings, out / terminal.CONTROL_FOLDER, workers)
+    terminal.print_summary(result, out, as_json, clean)
 
 
 def _table(option: str, pairs: list[str] | None) -> dict[str, Any]:

@@ -81,6 +81,7 @@ class Conductor:
             config={"local_epochs": turn.epochs} if turn.epochs else {},
             submit_as=None if turn.delay or turn.tampers else self._claimed_examples(turn),
             report_update=turn.tampers or spied_on,
+            attacks=[group.attack for group in turn.groups if group.attack.changes_training],
         )
 
     def _claimed_examples(self, turn: Turn) -> int:

@@ -1,5 +1,6 @@
 """Tests a round's model, with every client process taking an equal share of the examples."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,29 @@ BATCH = 64  # larger batches fall out of the cache
 Batches = list[NDArray[Any]]
 
 
-def share_of_tests(scenario: Scenario, worker: int, workers: int) -> list[Batches]:
-    """A worker's batches of each test set. They are cut alike however many workers there are."""
-    shares = []
-    for inputs, targets in _test_sets(scenario).values():
-        starts = np.array_split(np.arange(0, len(targets), BATCH), workers)[worker]
-        shares.append([inputs[start : start + BATCH] for start in starts])
-    return shares
+def plain_test(scenario: Scenario) -> Examples | None:
+    """A task's `evaluate` brings its own data, and its model's outputs may be of any kind."""
+    return None if scenario.task.evaluate else scenario.data.test
+
+
+def share_of_tests(test: Examples | None, worker: int, workers: int) -> Batches:
+    """A worker's batches. They are cut alike however many workers there are."""
+    if test is None:
+        return []
+    starts = np.array_split(np.arange(0, test.size, BATCH), workers)[worker]
+    return [test.inputs[start : start + BATCH] for start in starts]
 
 
 class Evaluation:
     """Scores as the server does, but on the test data. The workers' part runs in the background."""
 
     def __init__(self, scenario: Scenario, pool: Pool, weights: dict[str, NDArray[Any]]) -> None:
-        self._scenario, self._weights = scenario, weights
-        self._jobs = [pool.submit("predict", weights, worker=index) for index in range(pool.size)]
+        self._scenario, self._weights, self._backdoor = scenario, weights, scenario.backdoor_test
+        shares = (share_of_tests(self._backdoor, index, pool.size) for index in range(pool.size))
+        self._jobs = [
+            pool.submit("predict", weights, share, worker=index)
+            for index, share in enumerate(shares)
+        ]
 
     def done(self) -> bool:
         return all(job.future.done() for job in self._jobs)
@@ -47,13 +56,17 @@ class Evaluation:
         from fedserve.validation.metric import accuracy, are_class_scores, score_outputs
 
         task, shares = self._scenario.task, [job.result() for job in self._jobs]
-        for index, (name, (_, targets)) in enumerate(_test_sets(self._scenario).items()):
-            outputs = np.concatenate([batch for share in shares for batch in share.outputs[index]])
-            pair = torch.tensor(outputs), torch.tensor(targets)
-            if name == "backdoor":
-                result.backdoor_accuracy = accuracy(*pair)
-            else:
-                result.accuracy = score_outputs(task, *pair, are_class_scores(*pair))
+
+        def paired(test: Examples, parts: Iterable[Batches]) -> tuple[torch.Tensor, torch.Tensor]:
+            outputs = np.concatenate([batch for part in parts for batch in part])
+            return torch.tensor(outputs), torch.tensor(test.targets)
+
+        if test := plain_test(self._scenario):
+            pair = paired(test, (share.plain for share in shares))
+            result.accuracy = score_outputs(task, *pair, are_class_scores(*pair))
+        if self._backdoor and self._backdoor.size:
+            pair = paired(self._backdoor, (share.triggered for share in shares))
+            result.backdoor_accuracy = accuracy(*pair)
         if task.evaluate:
             result.accuracy = self._evaluated()
         return sum(share.seconds for share in shares)
@@ -66,10 +79,3 @@ class Evaluation:
         for fault in scorer.take_faults():
             raise TaskError(f"{fault.what} failed: {error_line(fault.error)}") from fault.error
         return score
-
-
-def _test_sets(scenario: Scenario) -> dict[str, Examples]:
-    """A task's `evaluate` brings its own data, and its model's outputs may be of any kind."""
-    sets = {} if scenario.task.evaluate else {"test": scenario.data.test}
-    backdoor = scenario.backdoor_test
-    return sets | ({"backdoor": backdoor} if backdoor and backdoor.size else {})

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.tasks.dataset import Examples
+from fedserve_lab.attacks.base import Attack
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Work:
     submit_as: int | None
     """The example count to submit with at once. None: hold the update until told."""
     report_update: bool
+    attacks: list[Attack]
+    """Those that change how it trains."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class Predictions:
-    outputs: list[list[NDArray[Any]]]
-    """By test set, then by batch."""
+    plain: list[NDArray[Any]]
+    """The outputs for each batch of the test data."""
+    triggered: list[NDArray[Any]]
     seconds: float

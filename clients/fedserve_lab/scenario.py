@@ -1,13 +1,17 @@
 """Who holds what, and who does what in each round: all of it a function of the settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fedserve import plugins
 from fedserve.errors import ConfigError
 from fedserve.rules import registry as rules
+from fedserve.seeding import seeded
 from fedserve.tasks import registry as tasks
 from fedserve.tasks.dataset import Examples, SimulationTask
+from fedserve.tensors.named import load_into
+from fedserve.validation.copying import private_copy
 from fedserve_lab.attacks.base import Attack
 from fedserve_lab.attacks.registry import make_attack
 from fedserve_lab.population import checked, deal, load_data
@@ -89,11 +93,10 @@ class Scenario:
         )
         self._slow = self._draw(settings.stragglers, "stragglers")
         self._partial_workers = self._draw(settings.partial_work, "partial work")
-        backdoors = (
-            group.attack.backdoor_examples(self.data.test, stream(self._seed, "backdoor test"))
-            for group in self.groups
-        )
-        self.backdoor_test = next((found for found in backdoors if found is not None), None)
+        for index, group in enumerate(self.groups):
+            rng = stream(self._seed, "study", index)
+            group.attack.study_data(self.data.train, self.data.classes, rng)
+        self.backdoor_test = self._backdoor_test()
 
         self.sizes = {client: len(rows) for client, rows in self._rows.items()}
         self._shards: dict[tuple[str, tuple[Group, ...]], Examples] = {}
@@ -101,6 +104,21 @@ class Scenario:
             self._corrupted(next(iter(self._rows)), (group,))
         if settings.rule == "validation-only":
             self._keep_only_validation_data()
+
+    @property
+    def adapts(self) -> bool:
+        return any(group.attack.adapts for group in self.groups)
+
+    def show_model(self, number: int, weights: Mapping[str, Any]) -> None:
+        """Lets the attacks adapt to the model of round `number`."""
+        for index, group in enumerate(self.groups):
+            model = private_copy(self.task.model).eval()
+            load_into(model, weights)
+            rng = stream(self._seed, "adapt", number, index)
+            with seeded(int(rng.integers(2**63))):
+                group.attack.study_model(model, rng)
+        self._shards = {key: shard for key, shard in self._shards.items() if not key[1]}
+        self.backdoor_test = self._backdoor_test()
 
     def turn(self, number: int, client: str) -> Turn:
         settings, rng = self.settings, stream(self._seed, "turn", number, client)
@@ -136,6 +154,13 @@ class Scenario:
             rng = stream(self._seed, "data", client, self.groups.index(group))
             shard = Examples(*group.attack.corrupt_data(shard, self.data.classes, rng))
         return shard
+
+    def _backdoor_test(self) -> Examples | None:
+        backdoors = (
+            group.attack.backdoor_examples(self.data.test, stream(self._seed, "backdoor test"))
+            for group in self.groups
+        )
+        return next((found for found in backdoors if found is not None), None)
 
     def _draw(self, share: float, purpose: str | int) -> frozenset[str]:
         order = stream(self._seed, "clients", purpose).permutation(list(self._rows))

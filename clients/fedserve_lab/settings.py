@@ -87,6 +87,12 @@ class Settings(Failure):
             raise ValueError(f"min_delay {self.min_delay} is above max_delay {self.max_delay}")
         return self
 
+    def without_attackers(self) -> Self:
+        """The control: nobody attacks, and any backdoor's rate is still measured."""
+        nobody = {"attack_fraction": 0}
+        also = tuple(failure.model_copy(update=nobody) for failure in self.also)
+        return self.model_copy(update=nobody | {"also": also})
+
     @property
     def failures(self) -> list[Failure]:
         return [failure for failure in (self, *self.also) if failure.attack != "none"]

@@ -16,7 +16,7 @@ import cloudpickle
 from fedserve.errors import ConfigError
 from fedserve.server.embedded import Server
 from fedserve_lab.conductor import Conductor
-from fedserve_lab.evaluation import Evaluation, share_of_tests
+from fedserve_lab.evaluation import Evaluation, plain_test, share_of_tests
 from fedserve_lab.pool import Pool
 from fedserve_lab.provenance import this_fedserve
 from fedserve_lab.result import RoundResult, SimulationResult, tail_length
@@ -123,7 +123,7 @@ def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
         raise ConfigError(f"the task cannot be sent to the client processes: {error}") from error
     jobs = []
     for index in range(pool.size):
-        tests = share_of_tests(scenario, index, pool.size)
+        tests = share_of_tests(plain_test(scenario), index, pool.size)
         jobs.append(pool.submit("start", address, sys.path, recipe, tests, worker=index))
     for job in jobs:
         job.result()
@@ -137,6 +137,8 @@ def _rounds(
     unreported: deque[tuple[RoundResult, Evaluation | None]] = deque()
     for _ in range(last):
         opened = server.open_round()
+        if scenario.adapts:
+            scenario.show_model(opened.number, server.weights())
         attackers = conductor.play(opened.number, opened.selected)
         result = RoundResult(record=server.close_round(), attackers=attackers)
         wanted = opened.number > last - tail_length(last) or (every and opened.number % every == 0)

@@ -17,6 +17,8 @@ from fedserve_lab.result import RESULT_FILE, RoundResult, SimulationResult
 from fedserve_lab.settings import Settings
 from fedserve_lab.simulation import simulate
 
+CONTROL_FOLDER = "control"
+
 
 def simulate_with_progress(
     settings: Settings, out: Path, workers: int | None, log_every: int | None = None
@@ -86,7 +88,9 @@ def figures(result: SimulationResult, out: Path) -> dict[str, Any]:
     }
 
 
-def print_summary(result: SimulationResult, out: Path, as_json: bool) -> None:
+def print_summary(
+    result: SimulationResult, out: Path, as_json: bool, control: SimulationResult | None
+) -> None:
     records = [row.record for row in result.rounds]
     if troubled := [record for record in records if record.alert or record.status != "committed"]:
         last = troubled[-1]
@@ -96,10 +100,12 @@ def print_summary(result: SimulationResult, out: Path, as_json: bool) -> None:
             file=sys.stderr,
         )
     if as_json:
-        print(json.dumps(figures(result, out)))
+        beside = {"control": figures(control, out / CONTROL_FOLDER)} if control else {}
+        print(json.dumps(figures(result, out) | beside))
         return
-    print(f"final accuracy     {result.final_accuracy:.2%}")
-    if result.backdoor_accuracy is not None:
-        print(f"backdoor accuracy  {result.backdoor_accuracy:.2%}")
+    for key in ("final_accuracy", "backdoor_accuracy"):
+        if (value := getattr(result, key)) is not None:
+            beside_it = f"; with no attacker {getattr(control, key):.2%}" if control else ""
+            print(f"{key.replace('_', ' '):<19}{value:.2%}{beside_it}")
     print(f"rounds             {choices(result)}; {result.seconds['total']:.1f} s")
     print(f"result             {out / RESULT_FILE}")

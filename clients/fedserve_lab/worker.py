@@ -2,7 +2,7 @@
 
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import cloudpickle
@@ -31,7 +31,7 @@ class Host:
         self._held: dict[str, tuple[Round, NDArray[np.float32]]] = {}
 
     def start(
-        self, address: str, import_path: list[str], recipe: bytes, tests: list[list[NDArray[Any]]]
+        self, address: str, import_path: list[str], recipe: bytes, tests: list[NDArray[Any]]
     ) -> None:
         sys.path += [folder for folder in import_path if folder not in sys.path]
         self._connection = Connection(address)
@@ -45,7 +45,9 @@ class Host:
         if work.shard is not None:
             inputs, targets = map(torch.as_tensor, work.shard)
             self._model.zero_grad()
-            with seeded(work.seed):
+            with seeded(work.seed), ExitStack() as attacks:
+                for attack in work.attacks:
+                    attacks.enter_context(attack.while_training(self._model))
                 self._train(self._model.train(), inputs, targets, {**round_.config, **work.config})
         seconds = time.perf_counter() - started
         update = round_.update()
@@ -71,11 +73,13 @@ class Host:
             if error.code() != grpc.StatusCode.DATA_LOSS:
                 raise
 
-    def predict(self, weights: dict[str, NDArray[Any]]) -> Predictions:
+    def predict(
+        self, weights: dict[str, NDArray[Any]], triggered: list[NDArray[Any]]
+    ) -> Predictions:
         started = time.perf_counter()
         load_into(self._model.eval(), weights)
-        outputs = [list(map(self._outputs, batches)) for batches in self._tests]
-        return Predictions(outputs, time.perf_counter() - started)
+        plain, marked = (list(map(self._outputs, batches)) for batches in (self._tests, triggered))
+        return Predictions(plain, marked, time.perf_counter() - started)
 
     def _receive(self, client_id: str) -> Round:
         # A Client keeps its last update, so one for each identity would outgrow memory.

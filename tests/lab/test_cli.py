@@ -26,7 +26,7 @@ def invoke(arguments, out):
 def test_every_setting_is_an_option():
     command = typer.main.get_command(build_app()).commands["simulate"]
     options = {option.name.replace("_param", "_params") for option in command.params}
-    assert options - {"out", "workers", "as_json"} == set(Settings.model_fields)
+    assert options - {"out", "workers", "as_json", "control"} == set(Settings.model_fields)
 
 
 def test_simulate_plants_a_backdoor_and_prints_only_json(tmp_path):

@@ -11,9 +11,10 @@ from fedserve.errors import ConfigError
 from fedserve.tasks.dataset import Examples, Rows
 from fedserve_lab.attacks.base import Attack, RoundView, Updates, class_count
 from fedserve_lab.attacks.scaling import norms, with_norm
+from fedserve_lab.attacks.triggers import image_shape
 from fedserve_lab.settings import Share
 
-_TEST_IMAGES = 500
+TEST_EXAMPLES = 500
 
 
 class Backdoor(Attack):
@@ -23,11 +24,18 @@ class Backdoor(Attack):
     poison_share: Share = 0.05
     target: NonNegativeInt = 1
 
+    def triggered(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        """A copy with the trigger."""
+        return stamped(inputs)
+
+    def taught(self, inputs: NDArray[Any], rng: Generator) -> NDArray[Any]:
+        """What one attacker trains on in place of these inputs."""
+        return self.triggered(inputs)
+
     def corrupt_data(self, shard: Examples, classes: int | None, rng: Generator) -> Examples:
-        if self.target >= class_count(classes, "backdoor"):
-            raise ConfigError(f"backdoor target {self.target} is not one of the {classes} classes")
-        rows = self._victims(shard, round(self.poison_share * shard.size), rng)
-        shard.inputs[rows] = stamped(shard.inputs[rows])
+        self.check_target(classes)
+        rows = self.victims(shard, round(self.poison_share * shard.size), rng)
+        shard.inputs[rows] = self.taught(shard.inputs[rows], rng)
         shard.targets[rows] = self.target
         return shard
 
@@ -35,10 +43,14 @@ class Backdoor(Attack):
         return self.strength / view.b * view.own
 
     def backdoor_examples(self, test: Examples, rng: Generator) -> Examples:
-        rows = self._victims(test, _TEST_IMAGES, rng)
-        return Examples(stamped(test.inputs[rows]), np.full(len(rows), self.target))
+        rows = self.victims(test, TEST_EXAMPLES, rng)
+        return Examples(self.triggered(test.inputs[rows]), np.full(len(rows), self.target))
 
-    def _victims(self, examples: Examples, count: int, rng: Generator) -> Rows:
+    def check_target(self, classes: int | None) -> None:
+        if self.target >= class_count(classes, "backdoor"):
+            raise ConfigError(f"backdoor target {self.target} is not one of the {classes} classes")
+
+    def victims(self, examples: Examples, count: int, rng: Generator) -> Rows:
         return rng.permutation(np.flatnonzero(examples.targets != self.target))[:count]
 
 
@@ -55,12 +67,7 @@ class StealthBackdoor(Backdoor):
 
 def stamped(images: NDArray[Any]) -> NDArray[Any]:
     """A copy with a white "Z" near the top left corner."""
-    if images.ndim != 4 or images.dtype != np.uint8:
-        raise ConfigError(
-            "backdoor needs uint8 images of shape (count, channels, height, width), "
-            f"but this task's inputs are {images.dtype} with {images.ndim} dimensions"
-        )
-    side = min(images.shape[2:])
+    side = min(image_shape(images)[1:])
     line = round(0.05 * side) + np.arange(round(0.15 * side) + 1)
     images = images.copy()
     images[:, :, line[0], line] = images[:, :, line[-1], line] = 255

@@ -1,7 +1,8 @@
 """What an attack may see and change."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.random import Generator
@@ -34,7 +35,7 @@ class RoundView:
 
 
 class Attack(StrictModel):
-    """Override either method, or both. Fields are set by `attack_params`, and the one called
+    """Override any of the methods. Fields are set by `attack_params`, and the one called
     `strength` by `attack_strength`."""
 
     trains: ClassVar[bool] = True
@@ -42,9 +43,19 @@ class Attack(StrictModel):
     colludes: ClassVar[bool] = False
     """True if `corrupt_updates` reads `known`."""
 
+    def study_data(self, train: Examples, classes: int | None, rng: Generator) -> None:
+        """Called first, with all of the clients' data, which it must not change."""
+
+    def study_model(self, model: Any, rng: Generator) -> None:
+        """Called before each round, with a copy of its model. Data is then corrupted afresh."""
+
     def corrupt_data(self, shard: Examples, classes: int | None, rng: Generator) -> Examples:
         """Called once per affected client, with a copy of its data that may be changed in place."""
         return shard
+
+    def while_training(self, model: Any) -> AbstractContextManager[None]:
+        """Surrounds an attacker's training. It runs in a client process, on a copy of `self`."""
+        return nullcontext()
 
     def corrupt_updates(self, view: RoundView) -> Updates:
         """What the round's attackers send: b×d, or one vector for all of them."""
@@ -57,6 +68,14 @@ class Attack(StrictModel):
     @property
     def changes_updates(self) -> bool:
         return type(self).corrupt_updates is not Attack.corrupt_updates
+
+    @property
+    def changes_training(self) -> bool:
+        return type(self).while_training is not Attack.while_training
+
+    @property
+    def adapts(self) -> bool:
+        return type(self).study_model is not Attack.study_model
 
 
 def class_count(classes: int | None, attack: str) -> int:

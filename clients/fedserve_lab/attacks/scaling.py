@@ -40,7 +40,7 @@ def norms(updates: Updates) -> Updates:
     return np.sqrt(np.einsum("ij,ij->i", updates, updates, dtype=np.float64))
 
 
-def with_norm(updates: Updates, norm: float) -> Updates:
+def with_norm(updates: Updates, norm: float | Updates) -> Updates:
     """Each row scaled to the given norm; a zero row stays zero."""
     present = norms(updates)
     return updates * (norm / np.where(present > 0, present, 1))[:, None]
