@@ -65,6 +65,9 @@ def test_guard_names_the_faulty_and_nobody_else(played, task, fault):
     [
         pytest.param("friedman-enrolled", 22, "free-rider", 0.5, id="one site dwarfs the others"),
         pytest.param("diabetes", 4, "reversed", 0.25, id="reversal curbs overfitting"),
+        pytest.param(
+            "segmentation-local", 32, "reversed", 0.5, id="the data is off", marks=pytest.mark.heavy
+        ),
         pytest.param("text-lora", 22, "noisy", 0.5, id="a schedule shrinks the noise"),
     ],
 )

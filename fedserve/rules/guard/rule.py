@@ -44,8 +44,11 @@ class Guard(Rule):
         if not math.isfinite(probe.before):
             return Outcome(None, self.name, alert="the model has no finite validation loss")
         yardstick, brake = Yardstick(**notes.get("yardstick", {})), Brake(**notes.get("step", {}))
-        survey = Survey.of(parameters_of(updates, context), sizes, context, probe, yardstick)
         earlier = [Record(*known.get(client, ())) for client in context.client_ids]
+        accused = np.array([bool(record.cause) for record in earlier])
+        survey = Survey.of(
+            parameters_of(updates, context), sizes, accused, context, probe, yardstick
+        )
         ratios, shrink, strikes, plain = screen(survey, earlier, probe, yardstick, self.margin)
         harms, spreads = survey.harms * shrink, survey.effects.spread * shrink
 

@@ -31,7 +31,7 @@ def screen(
     survey: Survey, records: Sequence[Record], probe: Probe, yardstick: Yardstick, margin: float
 ) -> Screening:
     lengths, effects, undoing = survey.lengths, survey.effects, survey.undoing
-    accused = np.array([bool(record.cause) for record in records])
+    accused = survey.accused
     # Free riders must not pass for the norm, beside which honest updates would look huge.
     felt = np.hypot(effects.mean, effects.spread) > NEGLIGIBLE**2 * probe.scale
     works = lengths > NEGLIGIBLE * yardstick.length if yardstick.length else felt

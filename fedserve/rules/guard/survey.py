@@ -26,6 +26,8 @@ class Survey:
     rows: UpdateMatrix
     """The updates' parameters."""
     sizes: Floats
+    accused: Mask
+    """Before this round."""
     lengths: Floats
     """As if every site were of one size."""
     alignments: Floats
@@ -49,6 +51,7 @@ class Survey:
         cls,
         rows: UpdateMatrix,
         sizes: Floats,
+        accused: Mask,
         context: RoundContext,
         probe: Probe,
         yardstick: Yardstick,
@@ -63,6 +66,7 @@ class Survey:
         return cls(
             rows,
             sizes,
+            accused,
             lengths / factors,
             aligned,
             (aligned < -yardstick.alignment / 4) & (yardstick.alignment > 0),
@@ -81,15 +85,18 @@ class Survey:
 
     @cached_property
     def harms(self) -> Floats:
-        """The slopes. If all rise as training goes on, it is the validation data that is off."""
+        """The slopes. If all the trusted rise as training goes on, the validation data is off."""
         mean, spread, _ = self.effects
-        shared = min(mean[spread > 0] / spread[spread > 0], default=0.0)
-        harms = mean - max(0.0, shared) * spread * (self.alignments >= 0)
+        witnesses = (spread > 0) & (~self.accused if (~self.accused).sum() > 1 else True)
+        rises = mean[witnesses] / spread[witnesses]
+        harms = mean - max(0.0, min(rises, default=0.0)) * spread * (self.alignments >= 0)
         # One round's confusion is too unsteady to accuse a site on its own.
         surely = np.minimum(self.confusions - _SPECIALISTS_CONFUSION, _SPECIALISTS_CONFUSION)
         harms = np.fmax(harms, surely * spread)
         # A site with few classes sways the loss mostly by favouring them, whatever its labels are.
-        return harms if self.is_impartial else np.fmin(harms, self.confusions * spread)
+        harms = harms if self.is_impartial else np.fmin(harms, self.confusions * spread)
+        # Where the trusted do no good on the whole, undoing their work would pass for amends.
+        return np.where(self.accused & (rises.sum() > 0), harms.clip(min=0), harms)
 
 
 def _progress(context: RoundContext, rows: UpdateMatrix) -> Vector:
