@@ -38,6 +38,23 @@ __device__ __forceinline__ void load_singly(const float* row, Index column, Inde
   for (int k = 0; k < WIDTH; ++k) to[k] = column + k < d ? __ldg(row + column + k) : 0.0f;
 }
 
+// Columns [column, column + 4) of BATCH rows; rows from `count` on are left as they are.
+template <int BATCH>
+__device__ __forceinline__ void load_rows(const float* const* rows, int count, Index column,
+                                          Index d, bool aligned, float (&to)[BATCH][4]) {
+  if (aligned && column + 4 <= d) {
+#pragma unroll
+    for (int row = 0; row < BATCH; ++row) {
+      if (row < count) load_packed(rows[row], column, to[row]);
+    }
+  } else {
+#pragma unroll
+    for (int row = 0; row < BATCH; ++row) {
+      if (row < count) load_singly(rows[row], column, d, to[row]);
+    }
+  }
+}
+
 // Rounds WIDTH results into a vector that starts on a 16-byte boundary.
 template <int WIDTH>
 __device__ __forceinline__ void store(float* out, Index column, Index d,

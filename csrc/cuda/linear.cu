@@ -1,22 +1,5 @@
 // Kernels that stream the matrix once, four columns to a thread, and add in float64.
 
-// Columns [column, column + 4) of BATCH rows; rows from `count` on are left as they are.
-template <int BATCH>
-__device__ __forceinline__ void load_rows(const float* const* rows, int count, Index column,
-                                          Index d, bool aligned, float (&to)[BATCH][4]) {
-  if (aligned && column + 4 <= d) {
-#pragma unroll
-    for (int row = 0; row < BATCH; ++row) {
-      if (row < count) load_packed(rows[row], column, to[row]);
-    }
-  } else {
-#pragma unroll
-    for (int row = 0; row < BATCH; ++row) {
-      if (row < count) load_singly(rows[row], column, d, to[row]);
-    }
-  }
-}
-
 __global__ void __launch_bounds__(THREADS)
     weighted_sum(const float* const* rows, const double* weights, int n, Index d, int aligned,
                  float* out, int* non_finite) {

@@ -5,7 +5,6 @@
 // tiles. Each warp owns one 8 by 8 block of pairs in registers, with its lanes side by side on the
 // columns. Every pair is summed in the same order, so equal rows give equal results.
 
-constexpr int STAGES = 3;
 constexpr int TILES_PER_FLUSH = 32;  // at most 128 terms meet in float32
 
 template <typename Real>
@@ -53,7 +52,7 @@ __device__ __forceinline__ void add_across(const float* a, const float* b, Real 
 }
 
 // Within groups a and b, slot 8i + j is (a + i, a + j) if i <= j and (b + i, b + j) if not;
-// slot 64 + i is (b + i, b + i). Distances leave the diagonals at zero.
+// slot 64 + i is (b + i, b + i). Distances leave the diagonals alone.
 template <bool DISTANCE, int COLUMNS, typename Real, int SLOTS>
 __device__ __forceinline__ void add_within(const float* a, const float* b, Real (&sums)[SLOTS]) {
 #pragma unroll
@@ -89,6 +88,21 @@ __device__ __forceinline__ Real fold(const Real (&sums)[COUNT], int lane) {
   }
 }
 
+// Moves the warp's sums to float64: totals[chunk] gains slot 32 * chunk + lane.
+template <typename Real, int SLOTS, int CHUNKS>
+__device__ __forceinline__ void flush(Real (&sums)[SLOTS], double (&totals)[CHUNKS], int lane) {
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    Real batch[32] = {};
+#pragma unroll
+    for (int slot = 32 * chunk; slot < 32 * chunk + 32 && slot < SLOTS; ++slot) {
+      batch[slot % 32] = sums[slot];
+      sums[slot] = 0;
+    }
+    totals[chunk] += fold(batch, lane);
+  }
+}
+
 // One thread's share of a tile: every SHARERS-th piece of one row. `left` columns remain.
 template <int COLUMNS, int SHARERS>
 __device__ __forceinline__ void stage_row(float* to, const float* from, Index left, int sharer) {
@@ -117,6 +131,7 @@ template <typename Real, bool DISTANCE, int PANELS>
 __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 2 : 1)
     pair_sums(const float* const* rows, const int* jobs, int n, Index d, Index span,
               double* partial) {
+  constexpr int STAGES = 3;
   constexpr int ROWS = 16 * PANELS, COLUMNS = PAIR_TILE / ROWS, SHARERS = THREADS / ROWS;
   // One panel has two blocks of pairs for eight warps, so these split the columns four ways.
   constexpr int SLICES = PANELS == 1 ? 4 : 1, SLICE = COLUMNS / SLICES;
@@ -169,17 +184,7 @@ __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 2 : 1)
         add_across<DISTANCE, COLUMNS>(left, right, sums);
       }
     }
-    if ((tile + 1) % TILES_PER_FLUSH != 0 && tile + 1 < tile_count) continue;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      Real batch[32] = {};
-#pragma unroll
-      for (int slot = 32 * chunk; slot < 32 * chunk + 32 && slot < SLOTS; ++slot) {
-        batch[slot % 32] = sums[slot];
-        sums[slot] = 0;
-      }
-      totals[chunk] += fold(batch, lane);
-    }
+    if ((tile + 1) % TILES_PER_FLUSH == 0 || tile + 1 == tile_count) flush(sums, totals, lane);
   }
   if (!busy) return;
 
@@ -192,6 +197,45 @@ __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 2 : 1)
     const int second = matrix_row(in_b ? b + (i < 8 ? i : j) : (within ? a : b) + j);
     if (second < n) {
       partial[(((Index)first * n + second) * gridDim.y + blockIdx.y) * SLICES + slice] =
+          totals[chunk];
+    }
+  }
+}
+
+// For up to N rows, so few that every pair fits in one thread's registers and no tile is needed.
+// Writes partial[i * n + j][part] for i <= j, with a part for each warp.
+template <bool DISTANCE, int N, int RESIDENT>
+__global__ void __launch_bounds__(NETWORK_THREADS, RESIDENT)
+    few_pair_sums(const float* const* rows, int n, Index d, Index span, int aligned,
+                  double* partial) {
+  constexpr int SLOTS = N * (N + 1) / 2, CHUNKS = (SLOTS + 31) / 32;  // j(j + 1) / 2 + i is (i, j)
+  constexpr int STEP = 4 * NETWORK_THREADS, WARPS = NETWORK_THREADS / 32;
+  const int lane = threadIdx.x % 32;
+  const Index begin = blockIdx.y * span, length = begin + span < d ? span : d - begin;
+  const int steps = (int)((length + STEP - 1) / STEP);
+  float sums[SLOTS] = {};
+  double totals[CHUNKS] = {};
+  for (int step = 0; step < steps; ++step) {
+    float values[N][4] = {};
+    load_rows(rows, n, begin + (Index)step * STEP + 4 * threadIdx.x, d, aligned, values);
+#pragma unroll
+    for (int pair = 0; pair < N * N; ++pair) {
+      const int i = pair % N, j = pair / N;
+      if (i > j || (DISTANCE && i == j)) continue;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        add_term<DISTANCE>(sums[j * (j + 1) / 2 + i], values[i][k], values[j][k]);
+      }
+    }
+    if ((step + 1) % TILES_PER_FLUSH == 0 || step + 1 == steps) flush(sums, totals, lane);
+  }
+
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    int i = 32 * chunk + lane, j = 0;
+    while (i > j) i -= ++j;
+    if (j < n) {
+      partial[((Index)(i * n + j) * gridDim.y + blockIdx.y) * WARPS + threadIdx.x / 32] =
           totals[chunk];
     }
   }

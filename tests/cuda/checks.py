@@ -49,11 +49,11 @@ class CudaConformance(Conformance):
         reference.check_weighted_sum(backend.to_host(matrix.weighted_sum(weights)), rows, weights)
 
     @pytest.mark.parametrize("name", ["nearly identical", "a row of 1e30"])
-    @pytest.mark.parametrize("n", [11, 19])
+    @pytest.mark.parametrize("n", [7, 14, 19])
     def test_blocks_that_run_through_many_tiles(self, backend, monkeypatch, n, name):
         """As with a large model: the pipeline wraps round, and float32 sums are flushed."""
         monkeypatch.setattr("fedserve.kernels.cuda.card.TARGET_BLOCKS", 2)
-        rows = make_rows(name, n, 20_004)
+        rows = make_rows(name, n, 36_004 if n == 7 else 20_004)
         check_pairs(backend, rows)
         check_pairs(backend, rows[:, :-1])
         reference.check_dot_products(on(backend, rows).squared_norms[:1, None], rows[:1], rows[:1])
@@ -68,7 +68,7 @@ class CudaConformance(Conformance):
         assert (attacked.squared_distances[others] == clean.squared_distances[others]).all()
         assert (attacked.gram[others] == clean.gram[others]).all()
 
-    @pytest.mark.parametrize("n", [13, 50])
+    @pytest.mark.parametrize("n", [10, 13, 50])
     def test_equal_rows_give_one_dot_product_wherever_they_are(self, backend, n):
         assert len(np.unique(on(backend, make_rows("normal", 1, 900).repeat(n, 0)).gram)) == 1
 

@@ -14,7 +14,7 @@ def launch_every_kernel(backend):
             rows = make_rows("normal", size - 1, d)
             median = backend.to_host(on(backend, rows).median())
             reference.check_trimmed_mean(median, rows, (size - 2) // 2)
-    for n, d in [(11, 1284), (35, 643)]:
+    for n, d in [(3, 1027), (7, 516), (9, 513), (11, 1284), (14, 771), (35, 643)]:
         rows = make_rows("a row of 1e30", n, d)
         check_pairs(backend, rows)
         check_linear(backend, rows)

@@ -17,7 +17,7 @@ def test_a_kernel_compiles_and_keeps_its_values_in_registers(kernel, architectur
     assert not re.search(r"tf32|\bw?mma\b", usage.ptx)
     if kernel.name.startswith("pair_sums<float"):
         assert 2 * THREADS * usage.registers <= 65_536, "two blocks must share a multiprocessor"
-    else:
+    elif not kernel.name.startswith("few_pair_sums"):  # faint pairs are redone in float64
         assert not re.search(r"(min|max|cvt)[.a-z]*\.ftz", usage.ptx), "subnormals must survive"
 
 

@@ -78,9 +78,9 @@ def ceil_div(total: int, size: int) -> int:
     return -(-total // size)
 
 
-def split_columns(d: int, blocks_per_part: int, step: int) -> tuple[int, int]:
+def split_columns(d: int, blocks_per_part: float, step: int) -> tuple[int, int]:
     """(span, parts): parts of `span` columns, a multiple of `step`, enough to fill a card."""
-    wanted = max(1, TARGET_BLOCKS // blocks_per_part)
+    wanted = max(1, int(TARGET_BLOCKS / blocks_per_part))
     span = ceil_div(ceil_div(d, wanted), step) * step
     return span, ceil_div(d, span)
 

@@ -16,6 +16,9 @@ PAIR_TILE = 4_096
 
 NETWORK_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 104, 128)
 """An n takes the next size up, so a round with a dropout rarely needs another kernel."""
+FEW_PAIRS_SIZES = {4: 4, 8: 4, 10: 3, 12: 2}
+"""Likewise for the pairs that one thread can hold, each with the blocks that a multiprocessor
+then has registers for."""
 
 OPTIONS = ("--std=c++17",)
 
@@ -53,12 +56,21 @@ def network_size(n: int) -> int | None:
 
 
 def network_width(size: int) -> int:
-    """Columns per thread: the widest load that keeps the values within 64 registers."""
-    return 4 if size <= 16 else 2 if size <= 32 else 1
+    """Columns per thread: wider loads are faster, until too few threads fit. Timed on an H200."""
+    return 4 if size <= 16 or size == 32 else 2 if size < 32 else 1
 
 
 def network_means(size: int) -> Kernel:
     return Kernel("network_sort.cu", f"network_means<{size}, {network_width(size)}>")
+
+
+def few_pairs_size(n: int) -> int | None:
+    return next((size for size in FEW_PAIRS_SIZES if size >= n), None)
+
+
+def few_pair_sums(distance: bool, size: int) -> Kernel:
+    arguments = f"{str(distance).lower()}, {size}, {FEW_PAIRS_SIZES[size]}"
+    return Kernel("pairs.cu", f"few_pair_sums<{arguments}>")
 
 
 def pair_panels(n: int) -> int:
@@ -76,6 +88,12 @@ def kernels_up_to(n: int) -> list[Kernel]:
     return [
         *(WEIGHTED_SUM, ROW_DOTS, ROW_DISTANCES, SUM_PARTS, FIRST_NON_FINITE, TILE_MEANS),
         *(network_means(size) for size in NETWORK_SIZES if size <= largest),
+        *(
+            few_pair_sums(distance, size)
+            for distance in (True, False)
+            for size in FEW_PAIRS_SIZES
+            if size <= (few_pairs_size(n) or n)
+        ),
         *(
             pair_sums(real, distance, panels)
             for real in ("float", "double")

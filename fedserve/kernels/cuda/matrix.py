@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedserve.errors import DeviceError, NonFiniteRow
 from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector
@@ -41,6 +42,11 @@ def _sort_job(size: int) -> np.dtype[np.void]:
     )
 
 
+def _opaque(struct: NDArray[np.void]) -> NDArray[np.void]:
+    """CuPy would have NumPy describe every field, which takes longer than the launch."""
+    return np.ndarray(1, (np.void, struct.itemsize), struct)
+
+
 def require_sortable(n: int) -> None:
     if n > SORT_TILE:
         raise DeviceError(f"a GPU takes at most {SORT_TILE:,} updates, not {n:,}; use the CPU")
@@ -60,6 +66,10 @@ class CudaMatrix(UpdateMatrix):
     def row_table(self) -> Any:
         """The rows' addresses, on the card."""
         return self.card.cupy.asarray(np.array(self._addresses, dtype=np.uint64))
+
+    @property
+    def aligned(self) -> np.int32:
+        return alignment_flag(self._addresses)
 
     def require_finite(self, among: Sequence[int] | None = None) -> None:
         """Names the first bad row, after a kernel has noticed that there is one."""
@@ -104,19 +114,18 @@ class CudaMatrix(UpdateMatrix):
         with self.card.active() as cupy:
             if not used:
                 return cupy.zeros(self.d, dtype=np.float32)
-            out, flag = cupy.empty(self.d, dtype=np.float32), cupy.zeros(1, dtype=np.int32)
+            # One upload, as each takes as long as reading 100 MB: addresses, weights, a flag.
+            count = len(used)
+            table = np.array([*addresses, *weights[used].view(np.uint64), 0], dtype=np.uint64)
+            out, on_card = cupy.empty(self.d, dtype=np.float32), cupy.asarray(table)
+            start = int(on_card.data.ptr)
             self.card.launch(
                 catalogue.WEIGHTED_SUM,
                 (ceil_div(self.d, 4 * THREADS),),
-                cupy.asarray(np.array(addresses, dtype=np.uint64)),
-                cupy.asarray(weights[used]),
-                np.int32(len(used)),
-                self.d,
-                alignment_flag(addresses),
-                out,
-                flag,
+                *(on_card, start + 8 * count, np.int32(count), self.d, alignment_flag(addresses)),
+                *(out, start + 16 * count),
             )
-            if flag.get()[0]:
+            if on_card.get()[-1]:
                 self.require_finite(used)
         return out
 
@@ -157,7 +166,7 @@ class CudaMatrix(UpdateMatrix):
             self.card.launch(
                 catalogue.network_means(size),
                 (ceil_div(self.d, width * NETWORK_THREADS),),
-                job,
+                _opaque(job),
                 np.int32(self.n),
                 self.d,
                 alignment_flag(self._addresses, width),
@@ -182,7 +191,7 @@ class CudaMatrix(UpdateMatrix):
             self.card.launch(
                 catalogue.TILE_MEANS,
                 (ceil_div(self.d, width),),
-                job,
+                _opaque(job),
                 self.row_table,
                 np.int32(self.n),
                 self.d,

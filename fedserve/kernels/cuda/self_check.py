@@ -30,7 +30,7 @@ def check_against_cpu(backend: Backend) -> None:
     # Positive values: no result is near zero, so one relative tolerance suits them all.
     rows = np.random.default_rng(0).uniform(1, 2, (19, _COLUMNS)).astype(np.float32)
     rows[3] *= 1e30  # takes the float64 path
-    for n in (7, 19):  # one panel and two; odd rows are not aligned
+    for n in (7, 19):  # pairs in registers, and in tiles; odd rows are not aligned
         ours, theirs = backend.matrix(backend.from_host(rows[:n])), cpu.matrix(rows[:n])
         for name, run in _PRIMITIVES.items():
             if not np.allclose(run(backend, ours), run(cpu, theirs), rtol=2e-4, atol=0):
