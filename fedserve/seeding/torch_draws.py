@@ -52,8 +52,17 @@ def _kernel(operator: Any, position: int | None) -> Callable[..., Any]:
     return draw
 
 
+def _fused_dropout(values: torch.Tensor, share: float, train: bool | None) -> Any:
+    """What dropout is on a GPU. It takes no generator, so its mask is drawn apart."""
+    if train is False:
+        return values.clone(), torch.ones_like(values, dtype=torch.bool)
+    with torch._C._IncludeDispatchKeyGuard(_KEY):
+        kept = torch.empty_like(values, dtype=torch.bool).bernoulli_(1 - share)
+    return values * kept * (1 / (1 - share) if share < 1 else 0), kept
+
+
 def _register() -> list[torch.library.Library]:
-    """Operators without a `generator`, such as dropout, are made of those that have one."""
+    """Most operators without a `generator` are made of those that have one."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for schema in torch._C._jit_get_all_schemas():
@@ -64,6 +73,7 @@ def _register() -> list[torch.library.Library]:
                 if torch._C._dispatch_has_kernel(operator.name()):
                     kernel = _kernel(operator, None if argument.kwarg_only else position)
                     aten.impl(operator, kernel, _KEY_NAME)
+    aten.impl("native_dropout", _fused_dropout, _KEY_NAME)
     return [others, aten]
 
 

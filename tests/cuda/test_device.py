@@ -6,6 +6,7 @@ import torch
 
 import fedserve
 from fedserve.kernels.devices import choose_backend
+from fedserve.seeding import seeded
 from tests.cuda.checks import CudaConformance
 from tests.cuda.device import backend_or_skip
 from tests.kernels.conformance import check_all
@@ -55,6 +56,17 @@ def test_a_cuda_tensor_comes_back_as_one(dtype):
     result = fedserve.aggregate(rows)
     assert (result.device, result.dtype) == (rows.device, dtype)
     assert torch.equal(result.float(), rows.detach().float().median(0).values)
+
+
+def test_seeded_dropout_repeats_and_leaves_the_cards_generator_alone():
+    def dropped(seed):
+        with seeded(seed, "cuda:0"):
+            return torch.nn.functional.dropout(torch.ones(4096, device="cuda"), 0.25)
+
+    before = torch.cuda.get_rng_state()
+    assert torch.equal(dropped(1), dropped(1)) and not torch.equal(dropped(1), dropped(2))
+    assert float(dropped(1).mean()) == pytest.approx(1, abs=0.05)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
 def test_work_queued_on_torchs_own_stream_is_waited_for():

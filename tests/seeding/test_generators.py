@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from fedserve import seeding
 from fedserve.seeding import seeded
+from fedserve.seeding.private import private_generators
 
 
 def draws():
@@ -84,3 +85,18 @@ def test_threads_that_are_inside_together_get_their_own_numbers():
     for seed in range(3):
         seed_globally(seed)
         assert got[seed] == [draws() for _ in range(3)]
+
+
+def test_the_dropout_that_a_gpu_uses_draws_privately():
+    def dropped(seed):
+        values = torch.ones(4096, requires_grad=True)
+        with private_generators(seed):
+            kept = torch.native_dropout(values, 0.25, True)[0]
+        kept.sum().backward()
+        torch.testing.assert_close(values.grad, kept.detach())
+        return kept.detach()
+
+    before = torch.get_rng_state()
+    assert torch.equal(dropped(1), dropped(1)) and not torch.equal(dropped(1), dropped(2))
+    assert float(dropped(1).mean()) == pytest.approx(1, abs=0.05)
+    assert torch.equal(torch.get_rng_state(), before)
