@@ -6,8 +6,11 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,18 +22,37 @@ from bench.results import Measurement, Report, Setting, Target, by_setting, fast
 from bench.suite import Suite, ahead_of_peers
 from fedserve.errors import FedserveError
 from fedserve.kernels.base import Backend
+from fedserve.kernels.cuda.backend import CudaBackend
 from fedserve.kernels.devices import choose_backend
 
 TARGET_SIZES = (10, 32, 100)
 TARGET_BYTES = 1e9
 SORTS = ("median", "trimmed-mean")
 BANDWIDTH_PERCENT = {10: 70, 32: 70}
+KERNELS_ALONE = "fedserve, kernels alone"
 SORT_SPEEDUPS = {10: 10, 32: 10, 100: 4}
+_EVENT_REPEATS = 9
 
 
 class Gpu(Device):
     def wait(self) -> None:
         self.backend.xp.cuda.runtime.deviceSynchronize()
+
+    def kernel_seconds(self, call: Callable[[], Any]) -> float:
+        """By CUDA events around each of fedserve's launches, so without Python's time."""
+        card, events = cast(CudaBackend, self.backend).card, []
+        cuda, launch = card.cupy.cuda, card.launch
+
+        def timed(*arguments: Any, **options: Any) -> None:
+            events.append((cuda.Event(), cuda.Event()))
+            events[-1][0].record(cuda.Stream.null)
+            launch(*arguments, **options)
+            events[-1][1].record(cuda.Stream.null)
+
+        with patch.object(card, "launch", timed):
+            call()
+        self.wait()
+        return float(sum(cuda.get_elapsed_time(*pair) for pair in events)) / 1000
 
     def to_host(self, result: Any) -> NDArray[Any]:
         if isinstance(result, list):
@@ -46,11 +68,13 @@ def _median_trim(rows: Any) -> int:
 
 class GpuSuite(Suite):
     name = "gpu"
+    device: Gpu
     packages = ("torch", "cupy-cuda12x", "cupy-cuda13x")
     threads = 1
     notes = (
-        "Times run from the Python call until the card is idle. Bandwidth counts bytes read and "
-        f"written. Targets are stated for at least {TARGET_BYTES / 1e9:.0f} GB of updates.",
+        "Times run from the Python call until the card is idle; the kernels' own are by CUDA "
+        "events. Bandwidth counts bytes read and written. Targets are stated for at least "
+        f"{TARGET_BYTES / 1e9:.0f} GB of updates.",
     )
 
     def __init__(self, backend: Backend) -> None:
@@ -58,7 +82,14 @@ class GpuSuite(Suite):
         self.jobs = kernel_jobs(backend, self.threads)
 
     def rivals(self, setting: Setting) -> list[Form]:
-        return [Form("a copy", "floor", lambda x: x.copy()[0, :1]), *self._peers(setting.case)]
+        # PyTorch's is the driver's own. CuPy's is a kernel that reaches 40% of that on an H200.
+        copy = Form("a copy", "floor", lambda x: x.clone()[0, :1], self.device.backend.to_torch)
+        return [copy, *self._peers(setting.case)]
+
+    def further_measurements(self, setting: Setting, rows: Any) -> list[Measurement]:
+        call = partial(self.jobs[setting.case].run, rows)
+        seconds = [self.device.kernel_seconds(call) for _ in range(_EVENT_REPEATS)]
+        return [Measurement(setting, KERNELS_ALONE, "variant", seconds)]
 
     def _peers(self, case: str) -> list[Form]:
         backend = self.device.backend
@@ -116,9 +147,11 @@ class GpuSuite(Suite):
             return
         if case in (*SORTS, "distances") and n in BANDWIDTH_PERCENT:
             rows_moved = n + (case in SORTS)
-            share = (rows_moved / ours.median) / (2 * n / copy.median)
-            name = f"{case}, n = {n}: share of the copy's bandwidth"
-            yield Target(name, 100 * share, "at least", BANDWIDTH_PERCENT[n], "%")
+            for timed, what in (ours, "the call"), (fastest(group, "variant"), "its kernels"):
+                if timed:
+                    share = (rows_moved / timed.median) / (2 * n / copy.median)
+                    name = f"{case}, n = {n}: share of the copy's bandwidth, {what}"
+                    yield Target(name, 100 * share, "at least", BANDWIDTH_PERCENT[n], "%")
         if case in SORTS:
             yield from ahead_of_peers(group, SORT_SPEEDUPS.get(n))
 
@@ -130,16 +163,18 @@ class GpuSuite(Suite):
         report.notes = list(self.notes)
         return report
 
-    def run_at(self, matrix_bytes: float, effort: Effort) -> Report:
-        """Each target's n, with as many columns as make a matrix of this size."""
-        report, *others = (
-            self.run([n], (int(matrix_bytes / (4 * n)) // 64 + 1) * 64, effort)
-            for n in TARGET_SIZES
-        )
-        for other in others:
-            report.measurements += other.measurements
-            report.targets += other.targets
-        return report
+    def run_at(self, matrix_bytes: float, effort: Effort, out: Path) -> Report:
+        """Each target's n, with as many columns as make a matrix of this size. Saves after each."""
+        reports: list[Report] = []
+        for n in TARGET_SIZES:
+            reports.append(self.run([n], (int(matrix_bytes / (4 * n)) // 64 + 1) * 64, effort))
+            whole = replace(
+                reports[0],
+                measurements=[each for report in reports for each in report.measurements],
+                targets=[each for report in reports for each in report.targets],
+            )
+            whole.save(out)
+        return whole
 
 
 def main() -> None:
@@ -151,8 +186,7 @@ def main() -> None:
     if not given.device.startswith("cuda") or not given.gigabytes > 0:
         parser.error("--device must be cuda or cuda:N, and --gigabytes above zero")
     suite = GpuSuite(choose_backend(given.device))
-    report = suite.run_at(given.gigabytes * 1e9, Effort(seconds=0.25))
-    report.save(given.out)
+    report = suite.run_at(given.gigabytes * 1e9, Effort(seconds=0.1), given.out)
     for target in report.targets:
         verdict = "met" if target.met else "MISSED"
         print(f"{target.name}: {target.value:.1f}{target.unit}, target {target.bound}: {verdict}")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from bench.harness import Device, Effort, Form, make_updates, measure
 from bench.jobs import MODEL_SIZE, Job
@@ -31,6 +32,10 @@ class Suite(ABC):
     def overall_targets(self, measurements: Sequence[Measurement]) -> Iterator[Target]:
         """What must hold across all jobs and sizes."""
         yield from ()
+
+    def further_measurements(self, setting: Setting, rows: Any) -> list[Measurement]:
+        """Of a job that has just been checked, by another clock than the harness's."""
+        return []
 
     def limit_threads(self, report: Report) -> AbstractContextManager[object]:
         """Holds the peers to `threads`."""
@@ -61,6 +66,7 @@ class Suite(ABC):
                     report.measurements += measure(
                         setting, forms, job.reference, rows, self.device, effort
                     )
+                    report.measurements += self.further_measurements(setting, rows)
         if d == MODEL_SIZE:
             for setting, group in by_setting(report.measurements).items():
                 report.targets += self.targets(setting, group)

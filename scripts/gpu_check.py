@@ -112,13 +112,12 @@ class Check:
             options = ("--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no")
             self.run(tool, 60, program, *options, PYTHON, "-m", "tests.cuda.every_kernel")
 
-    def benchmark(self, gigabytes: float) -> dict | None:
-        results = self.folder / "benchmark.json"
-        command = (PYTHON, "-m", "bench.gpu", results, "--gigabytes", gigabytes)
-        if not self.run("benchmark", 180, *command):
-            return None
-        print(self.steps["benchmark"]["output"])
-        return json.loads(results.read_bytes())
+    def benchmark(self, name: str, limit: float, module: str, *options: object) -> dict | None:
+        """What it has saved, even if it did not end."""
+        results = self.folder / f"{name}.json"
+        if self.run(name, limit, PYTHON, "-m", module, results, *options):
+            print(self.steps[name]["output"])
+        return json.loads(results.read_bytes()) if results.exists() else None
 
 
 def main() -> int:
@@ -129,7 +128,7 @@ def main() -> int:
     given = parser.parse_args()
     given.out.parent.mkdir(parents=True, exist_ok=True)
 
-    benchmark = None
+    benchmark = rounds = None
     with TemporaryDirectory(prefix="fedserve-gpu-") as folder:
         check = Check(Path(folder))
         if not check.run("gpu", 60, PYTHON, "-c", FIND_GPU):
@@ -138,13 +137,16 @@ def main() -> int:
         elif check.build(given.wheels):
             check.pytest("conformance", 150, "test_device.py")
             check.pytest("server", 90, "test_device_server.py")
-            benchmark = check.benchmark(given.gigabytes)
+            benchmark = check.benchmark(
+                "benchmark", 120, "bench.gpu", "--gigabytes", given.gigabytes
+            )
+            rounds = check.benchmark("rounds", 90, "bench.gpu_rounds")
             check.sanitize()
 
     passed = all(step["status"] == "passed" for step in check.steps.values())
     seconds = round(time.monotonic() - check.started, 1)
     report = {"version": 1, "passed": passed, "seconds": seconds, "steps": check.steps}
-    text = json.dumps({**report, "benchmark": benchmark}, indent=1)
+    text = json.dumps({**report, "benchmark": benchmark, "rounds": rounds}, indent=1)
     given.out.write_text(text + "\n", encoding="utf-8")
     print(f"{'Passed' if passed else 'Failed'}; wrote {given.out}")
     return 0 if passed else 1

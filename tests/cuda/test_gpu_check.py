@@ -10,21 +10,38 @@ from pathlib import Path
 import pytest
 
 from bench import gpu as gpu_bench
+from bench import gpu_rounds
 from bench.harness import Effort
-from bench.results import Measurement, Setting
+from bench.results import Measurement, Report, Setting
+from fedserve.kernels.cuda import checked_backend
 from fedserve.kernels.cuda.backend import CudaBackend
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu_check.py"
 
 
-def test_every_form_of_the_benchmark_runs_and_is_right(gpu, monkeypatch):
+def test_every_form_of_the_benchmark_runs_and_is_right(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_bench, "TARGET_BYTES", 20_000)
-    suite = gpu_bench.GpuSuite(CudaBackend(gpu, 1))
-    report = suite.run_at(20_000, Effort(seconds=0))
+    suite = gpu_bench.GpuSuite(checked_backend(1))
+    report = suite.run_at(20_000, Effort(seconds=0), tmp_path / "gpu.json")
+    assert Report.load(tmp_path / "gpu.json") == report
     forms = {each.form for each in report.measurements}
     assert {"fedserve", "a copy", "torch.sort", "torch.cdist", "cupy.sort"} <= forms
-    assert len(report.targets) == 3 * 2 + 2 * 3
+    assert len(report.targets) == 2 * 3 * 2 + 2 * 3
     assert suite.run([10], 100, Effort(seconds=0), ["median"]).targets == []
+
+
+def test_whole_rounds_are_timed_on_each_back_end(gpu, monkeypatch):
+    monkeypatch.setattr(gpu_rounds, "MODELS", {"tiny": lambda: gpu_rounds.dense(2)})
+    monkeypatch.setattr(gpu_rounds, "VALIDATION", 64)
+    card = checked_backend(0)
+    monkeypatch.setattr(card, "name", "cpu")  # where torch keeps the emulated card's tensors
+    measurements = list(gpu_rounds.measure_rounds(card, rounds=1))
+    assert [(each.setting.case, each.role) for each in measurements] == [
+        (f"{rule} round, tiny", role)
+        for rule in ("ensemble", "guard")
+        for role in ("fedserve", "variant")
+    ]
+    assert all(len(each.seconds) == 1 for each in measurements) and gpu.launched
 
 
 def test_bandwidth_counts_the_bytes_that_each_side_moves(gpu):

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from collections import deque
 from types import ModuleType, SimpleNamespace
 
@@ -58,6 +59,7 @@ class Event:
 
     def record(self, stream):
         self._stream, self._position = stream, stream.issued
+        self.time = time.perf_counter()
 
     def synchronize(self):
         if self._stream is not None:
@@ -124,6 +126,7 @@ class EmulatedCupy(ModuleType):
         self.cuda = SimpleNamespace(
             Event=Event,
             Stream=new_stream,
+            get_elapsed_time=lambda start, end: 1000 * (end.time - start.time),
             alloc_pinned_memory=self._alloc_pinned,
             compiler=SimpleNamespace(CompileException=type("CompileException", (Exception,), {})),
             driver=SimpleNamespace(CUDADriverError=type("CUDADriverError", (RuntimeError,), {})),
