@@ -16,6 +16,10 @@ class DataError(FedserveError):
     """A data set is missing or damaged."""
 
 
+class CannotInspect(FedserveError):
+    """The search for backdoors does not work on this model."""
+
+
 class DeviceError(FedserveError):
     """A back end is missing, too small or failing."""
 

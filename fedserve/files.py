@@ -38,13 +38,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
-    """Yields a draft to write, which takes the place of `path` if the block succeeds."""
+def check_writable(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"cannot write {path}: give a file name in a folder that exists")
     if path.exists() and not path.is_file():
         raise ConfigError(f"cannot write {path}: it is not a regular file")
+
+
+@contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yields a draft to write, which takes the place of `path` if the block succeeds."""
+    check_writable(path)
     with TemporaryDirectory(prefix=".fedserve-", dir=path.parent) as scratch:
         draft = Path(scratch) / path.name
         draft.touch(0o600 if private else 0o666)

@@ -25,6 +25,25 @@ class ClientRecord:
 
 
 @dataclass
+class Backdoor:
+    """What a round did about one."""
+
+    target: int
+    """The class that its trigger brings about."""
+    found_in: int
+    last_clean_round: int
+    """The last whose model was searched and showed no sign of it; 0 is the initial model."""
+    repaired: bool = False
+    """Whether the server's own training, to unlearn it, entered this round's model."""
+    blamed: list[str] = field(default_factory=list)
+    """The clients that taught it again in this round."""
+    trigger: str | None = None
+    """In words. Only the round that found it has this and the picture."""
+    picture: str | None = None
+    """A PNG, in base64."""
+
+
+@dataclass
 class RoundOutline:
     """A round without its clients."""
 
@@ -46,6 +65,11 @@ class RoundOutline:
     """By phase: collect (open to close), download, ingest, rule, validation, commit."""
     withheld: str | None = None
     """What verification kept out of the model, and why."""
+    backdoors: list[Backdoor] = field(default_factory=list)
+
+    @property
+    def repaired_classes(self) -> list[int]:
+        return [backdoor.target for backdoor in self.backdoors if backdoor.repaired]
 
 
 @dataclass
@@ -60,4 +84,6 @@ class RoundRecord(RoundOutline):
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "clients": [ClientRecord(**row) for row in fields["clients"]]})
+        clients = [ClientRecord(**row) for row in fields["clients"]]
+        backdoors = [Backdoor(**row) for row in fields.get("backdoors", ())]
+        return cls(**{**fields, "clients": clients, "backdoors": backdoors})

@@ -112,12 +112,18 @@ class Scenario:
     def show_model(self, number: int, weights: Mapping[str, Any]) -> None:
         """Lets the attacks adapt to the model of round `number`."""
         for index, group in enumerate(self.groups):
+            if not group.attack.adapts:
+                continue
             model = private_copy(self.task.model).eval()
             load_into(model, weights)
             rng = stream(self._seed, "adapt", number, index)
             with seeded(int(rng.integers(2**63))):
                 group.attack.study_model(model, rng)
-        self._shards = {key: shard for key, shard in self._shards.items() if not key[1]}
+        self._shards = {
+            key: shard
+            for key, shard in self._shards.items()
+            if not any(group.attack.adapts for group in key[1])
+        }
         self.backdoor_test = self._backdoor_test()
 
     def turn(self, number: int, client: str) -> Turn:

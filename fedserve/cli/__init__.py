@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 import typer.core
 
-from fedserve.cli import access, audit, doctor, init, runs, serve, state, status
+from fedserve.cli import access, audit, doctor, init, inspection, runs, serve, state, status
 from fedserve.errors import FedserveError
 
 
@@ -46,7 +46,7 @@ def build_app() -> typer.Typer:
     )
     for command in (
         *(init.init, serve.serve, status.status, status.dashboard, audit.audit),
-        *(state.export, state.rollback),
+        *(state.export, inspection.inspect, state.rollback),
         *(access.certify, access.enrol, access.amend, access.revoke, access.sites, doctor.doctor),
     ):
         app.command()(command)

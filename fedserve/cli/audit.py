@@ -94,12 +94,13 @@ def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     """A row for each client in each round, and one for a round that had none."""
     client_columns = [column.name for column in fields(ClientRecord)]
     writer = csv.writer(file)
-    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, "withheld"])
+    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, "withheld", "repaired"])
     for record in records:
         shared = [run, *(_cell(name, getattr(record, name)) for name in _ROUND_COLUMNS.values())]
+        repaired = " ".join(map(str, record.repaired_classes))
         for client in list(map(vars, record.clients)) or [{}]:
             own = (_cell(name, client.get(name)) for name in client_columns)
-            writer.writerow([*shared, *own, csv_cell(record.withheld)])
+            writer.writerow([*shared, *own, csv_cell(record.withheld), repaired])
 
 
 def _cell(name: str, value: Any) -> Any:

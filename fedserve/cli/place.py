@@ -35,6 +35,8 @@ RunOption = Annotated[str | None, typer.Option("--run", help="Needed if there ar
 class Place:
     state_dir: Path
     config: "Config | None" = None
+    task_folder: Path = Path()
+    """Where a task's module may lie: beside the config file."""
 
     @property
     def listen(self) -> str:
@@ -55,11 +57,11 @@ class Place:
 def locate(given: Path | None) -> Place:
     path = given or (DEFAULT_CONFIG if DEFAULT_CONFIG.is_file() else DEFAULT_STATE)
     if not (path.is_file() or path.suffix.lower() == ".toml"):
-        return Place(path)
+        return Place(path, task_folder=path.resolve().parent)
     from fedserve.config import load_config
 
     config = load_config(path)
-    return Place(config.server.state_dir, config)
+    return Place(config.server.state_dir, config, path.resolve().parent)
 
 
 def connect(place: Path | None, credentials: Path | None, address: str | None) -> "OperatorClient":

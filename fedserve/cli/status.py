@@ -86,6 +86,8 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
         yield f"ERROR: {cell(run['error'])}"
     if alert := run["alert"]:
         yield f"ALERT in round {alert['round']}: {cell(alert['text'])}"
+    for backdoor in run["backdoors"]:
+        yield from _backdoor_lines(backdoor, limit)
     if (current := run["open_round"]) and current["phase"] == "collecting":
         names = current["awaited"][:limit]
         awaited = ", ".join(names) + _more(current["awaited_count"] - len(names))
@@ -109,6 +111,17 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
         yield from table(header, ([client[key] for key in _CLIENT_COLUMNS] for client in clients))
         if more := _more(run["client_count"] - len(clients)):
             yield f"{more.strip()}; `fedserve audit` has them all"
+
+
+def _backdoor_lines(backdoor: dict[str, Any], limit: int | None) -> Iterator[str]:
+    repair = backdoor["repaired_in"]
+    yield (
+        f"BACKDOOR to class {backdoor['target']}: found in round {backdoor['found_in']}, "
+        f"no sign of it in round {backdoor['last_clean_round']}, "
+        + ("not repaired" if repair is None else f"last repaired in round {repair}")
+    )
+    if names := backdoor["blamed"][:limit]:
+        yield f"  taught by {', '.join(names)}{_more(backdoor['blamed_count'] - len(names))}"
 
 
 def _more(count: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedserve.engine.blame import assign_blame
-from fedserve.engine.optimise import optimise
+from fedserve.engine.optimise import Step, optimise
 from fedserve.engine.propose import Proposal, propose
 from fedserve.engine.record import round_record
 from fedserve.engine.setup import Setup
@@ -51,6 +51,8 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
     if verdict.failure or not proposal:
         at_fault = f"; at fault: {some_of(sorted(blame.culprits))}" if blame.culprits else ""
         record.status, record.reason = "abandoned", f"{verdict.failure}{at_fault}"
+        for backdoor in record.backdoors:
+            backdoor.repaired = False
         return Result(record, state, {})
     record.validation_score = verdict.score
     state = replace(state, model=verdict.model, moments=verdict.moments)
@@ -69,7 +71,10 @@ def _attempt(
         reason = proposal.outcome.alert or "the rule used no update"
         return _Attempt(proposal, replace(unchanged, failure=reason))
     parameters = setup.layout.parameter_count
-    step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters)
+    if any(backdoor.repaired for backdoor in proposal.outcome.backdoors):
+        step = Step(proposal.update, {})  # scaling would spoil a repair, and momentum undo it
+    else:
+        step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters)
     return _Attempt(proposal, verify(setup, before, proposal, step))
 
 

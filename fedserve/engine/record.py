@@ -37,6 +37,7 @@ def round_record(
         return record
     outcome = proposal.outcome
     record.chosen, record.alert = outcome.chosen, outcome.alert
+    record.backdoors = list(outcome.backdoors)
     record.candidates = {name: _finite(score) for name, score in outcome.candidates.items()}
     if outcome.estimated_attackers is not None:
         record.estimated_attackers = int(outcome.estimated_attackers)

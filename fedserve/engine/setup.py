@@ -57,6 +57,7 @@ def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | Non
     quorum = _quorum(config, name, rule)
     if validator and (rule.needs or config.report_score):
         validator.try_out(ModelState.of(task.model, layout), rule.needs)
+        rule.prepare(validator)
     backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
     return Setup(config, layout, backend, validator, rule, name, quorum, training)
 

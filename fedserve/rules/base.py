@@ -5,11 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
+from fedserve.history import Backdoor
 from fedserve.kernels.base import Floats, Indices, UpdateMatrix, Vector
 
 
@@ -68,6 +70,77 @@ class Trainer(Critic, Protocol):
         """The update that a client holding these examples would send."""
 
 
+Triggers: TypeAlias = NDArray[np.float32]
+"""One change to a classifier's inputs, or several as rows."""
+
+
+class Inspector(Protocol):
+    """Triggers on the validation data. Raises `CannotInspect` if the task's code fails."""
+
+    classes: int
+    labels: Indices
+    trigger_size: int
+
+    @property
+    def work(self) -> float:
+        """So far, in passes of one example forwards and back. Unlike a time, it is repeatable."""
+
+    def smallest_triggers(
+        self, model: Vector, classes: Indices, steps: int, examples: int, random: Generator
+    ) -> tuple[Floats, Triggers]:
+        """For each class, the least sum of absolute changes that converts most others' examples."""
+
+    def examples(self, target: int, count: int, random: Generator) -> Indices:
+        """Of other classes."""
+
+    def mean_score(self, model: Vector, target: int, rows: Indices) -> float:
+        """The class's, less the mean of all the classes'."""
+
+    def pulls(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
+        """How much each trigger raises the class's score."""
+
+    def rates(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
+        """The share of the examples that get the class: as they are, and with each trigger."""
+
+    def spreads(self, model: Vector, random: Generator) -> Floats:
+        """The standard deviation of each class's score over plain examples."""
+
+    def witness(self, model: Vector, first: Vector, rate: float, random: Generator) -> Vector:
+        """`first`, taught to answer as `model` does on the plain validation data."""
+
+    def contrasted(
+        self,
+        model: Vector,
+        other: Vector,
+        target: int,
+        start: Triggers,
+        limits: Sequence[float],
+        random: Generator,
+    ) -> Triggers:
+        """A sparse and a dense trigger that pull `model` more than `other`."""
+
+    def unlearned(
+        self,
+        model: Vector,
+        witness: Vector,
+        target: int,
+        triggers: Triggers,
+        limits: Sequence[float],
+        step_length: float,
+        random: Generator,
+    ) -> Vector:
+        """The model without the pull of these triggers, or of any like the last two."""
+
+    def describe(self, trigger: Triggers) -> tuple[str, bytes | None]:
+        """In words, and as a PNG if the inputs can be drawn."""
+
+
+@runtime_checkable
+class Inspectable(Protocol):
+    def inspector(self) -> Inspector:
+        """Raises `CannotInspect`, with the reason, if the model does not suit the search."""
+
+
 class VectorMemory(Protocol):
     """Vectors that a rule keeps between rounds. Only those set in a round are written to disk."""
 
@@ -99,7 +172,7 @@ class RoundContext:
     notes: dict[str, Any] = field(default_factory=dict)
     """Small JSON state, changed in place. Kept even if the round is abandoned."""
 
-    def random(self) -> np.random.Generator:
+    def random(self) -> Generator:
         """Random numbers that depend only on the run's seed and the round."""
         return np.random.default_rng([self.seed % 2**64, self.number])
 
@@ -123,6 +196,8 @@ class Outcome:
     estimated_attackers: int | None = None
     alert: str | None = None
     """Something the operator must act on."""
+    backdoors: Sequence[Backdoor] = ()
+    """Those that it found, repaired or blamed a site for. A repair skips the server optimiser."""
 
 
 class Rule(ABC):
@@ -154,6 +229,9 @@ class Rule(ABC):
 
     @abstractmethod
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome: ...
+
+    def prepare(self, validator: Validator) -> None:  # noqa: B027
+        """Called once as a run starts, so that the log can say what the rule will not do."""
 
     def sampling_weights(self, notes: Mapping[str, Any]) -> Mapping[str, float]:
         """Relative chances of being selected, above zero; clients left out have 1."""

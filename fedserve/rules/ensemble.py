@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.kernels.base import UpdateMatrix, Vector, same_values
-from fedserve.rules.base import Outcome, RoundContext, Rule, VectorMemory
+from fedserve.rules.base import Outcome, RoundContext, Rule, Validator, VectorMemory
 from fedserve.rules.parameters import flag
 
 DEFAULT_MEMBERS = ("fedavg", "krum", "median", "trimmed-mean")
@@ -48,6 +48,10 @@ class Ensemble(Rule):
         """One member that resists is enough, but `fedavg` and the like make no such claim."""
         claims = [max(rule.min_updates, rule.min_to_resist) for rule in self.members.values()]
         return min((claim for claim in claims if claim > 1), default=1)
+
+    def prepare(self, validator: Validator) -> None:
+        for member in self.members.values():
+            member.prepare(validator)
 
     def propose(self, updates: UpdateMatrix, context: RoundContext) -> dict[str, Outcome]:
         """The members' outcomes; their sorts and their mean share one read of the matrix."""

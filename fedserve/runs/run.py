@@ -224,6 +224,7 @@ class Run(Lifecycle):
             validation_score=recent.validation_score,
             estimated_attackers=recent.estimated_attackers,
             alert=recent.alert,
+            backdoors=recent.backdoors(),
             clients=recent.of_most_concern(MAX_LISTED),
             client_count=len(recent.clients),
         )

@@ -23,6 +23,22 @@ class Alert:
 
 
 @dataclass
+class BackdoorStatus:
+    """What the recent rounds' records say of one backdoor."""
+
+    target: int
+    found_in: int
+    last_clean_round: int
+    trigger: str | None
+    picture: str | None
+    """A PNG, in base64."""
+    repaired_in: int | None
+    """The latest round."""
+    blamed: list[str]
+    blamed_count: int
+
+
+@dataclass
 class OpenRoundStatus:
     number: int
     phase: Literal["collecting", "aggregating"]
@@ -48,5 +64,6 @@ class RunStatus:
     validation_score: float | None
     estimated_attackers: int | None
     alert: Alert | None
+    backdoors: list[BackdoorStatus]
     clients: list[LatestRecord]
     client_count: int

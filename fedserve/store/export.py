@@ -1,24 +1,35 @@
-"""Writes a committed model as a plain file."""
+"""Writes a model as a plain file."""
 
 from pathlib import Path
 
 from fedserve.errors import ConfigError
-from fedserve.files import replacing
+from fedserve.files import check_writable, replacing
 from fedserve.store.disk import Disk
 from fedserve.store.reader import RunReader
 from fedserve.tensors.arrays import as_torch
-from fedserve.tensors.state import Arrays
+from fedserve.tensors.state import Arrays, ModelState
 
 _TORCH_SUFFIXES = (".pt", ".pth")
 
 
 def export_model(folder: Path, target: Path, number: int | None) -> int:
-    """Returns the model's round. Tied tensors appear under each name, for `load_state_dict`."""
-    if target.parent.resolve().is_relative_to(folder.resolve().parent):
+    """Returns the model's round."""
+    refuse_inside(folder.parent.parent, target)
+    check_writable(target)
+    with RunReader(folder) as stored:
+        number, state = stored.kept_model(number)
+    write_model(state, target, {"fedserve_round": str(number)})
+    return number
+
+
+def refuse_inside(state_dir: Path, target: Path) -> None:
+    if target.parent.resolve().is_relative_to((state_dir / "runs").resolve()):
         raise ConfigError(f"cannot write {target}: that folder is the server's own")
+
+
+def write_model(state: ModelState, target: Path, metadata: dict[str, str]) -> None:
+    """Tied tensors appear under each name, for `load_state_dict`."""
     with replacing(target) as draft:
-        with RunReader(folder) as stored:
-            number, state = stored.kept_model(number)
         if target.suffix.lower() in _TORCH_SUFFIXES:
             _save_for_torch(state.tensors(), draft)
         elif wide := [spec.name for spec in state.layout.specs if spec.dtype == "complex128"]:
@@ -26,8 +37,7 @@ def export_model(folder: Path, target: Path, number: int | None) -> int:
                 f"safetensors cannot hold the complex128 {wide[0]!r}; name a .pt file"
             )
         else:
-            Disk().write(draft, state.tensors(), {"format": "pt", "fedserve_round": str(number)})
-    return number
+            Disk().write(draft, state.tensors(), {"format": "pt", **metadata})
 
 
 def _save_for_torch(tensors: Arrays, path: Path) -> None:

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedserve.errors import CannotInspect
 from fedserve.kernels.base import Backend, Floats, Indices, UpdateMatrix, Vector
+from fedserve.seeding import seeded
 from fedserve.tensors.arrays import memory_of
 from fedserve.tensors.frameworks.torch_module import parameters_replaced
 from fedserve.tensors.layout import Layout
@@ -18,6 +21,9 @@ from fedserve.tensors.state import ModelState
 from fedserve.validation.held_out import HeldOutScorer, finite
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.pairing import Pairing
+
+if TYPE_CHECKING:
+    from fedserve.validation.triggers.inspector import TriggerInspector
 
 TRIAL_EXAMPLES = 32
 _LOSS, _GRADIENT = "the task's `loss`", "the gradient of the task's `loss`"
@@ -92,6 +98,43 @@ class LossScorer(HeldOutScorer):
 
         return self._attempt(_GRADIENT, at, model)
 
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """For work on the replica whose failure is no fault of a model's."""
+        device = self.backend.name
+        with self._timed(), seeded(self.seed, device), gradients_on(device, self._cudnn):
+            yield
+
+    @torch.no_grad()
+    def with_own_statistics(self, model: Vector, indices: Indices) -> Vector:
+        """The model with BatchNorm's statistics taken from these examples."""
+        if not self._norms or self.data.batch_size == 1:
+            return model
+        self.replica.load(model)
+        with ExitStack() as restore:
+            for norm in self._norms:
+                restore.callback(vars(norm).update, momentum=norm.momentum, training=False)
+            for number, batch in enumerate(self.data.batches(self._whole(indices)), start=1):
+                for norm in self._norms:
+                    norm.momentum, norm.training = 1 / number, True
+                self.forward(batch)
+        return self.backend.from_torch(self.flat(self.replica.model))
+
+    def inspector(self) -> "TriggerInspector":
+        """Raises `CannotInspect`, with the reason, if the search for backdoors cannot apply."""
+        if isinstance(self._inspector, str):
+            raise CannotInspect(self._inspector)
+        return self._inspector
+
+    @cached_property
+    def _inspector(self) -> "TriggerInspector | str":
+        from fedserve.validation.triggers.inspector import TriggerInspector
+
+        try:
+            return TriggerInspector(self)
+        except CannotInspect as error:
+            return str(error)
+
     def _gradients(self, indices: Indices, confusions: bool) -> list[Vector]:
         """Of the parameters. None are given unless finite: the loss may ignore every example."""
         totals: list[torch.Tensor] = []
@@ -99,16 +142,17 @@ class LossScorer(HeldOutScorer):
             outputs, is_twofold = finite(self.forward(batch)), confusions and self.classifies
             loss = self._criterion(outputs, batch.targets)
             loss = loss if batch.size == len(indices) else loss * (batch.size / len(indices))
-            parts = [self._backward(loss, again=is_twofold)]
+            parts = [self.flat_gradient(loss, again=is_twofold)]
             if is_twofold:
                 plain_outputs(outputs).register_hook(lambda pulls: pulls - pulls.mean(0))
-                parts.append(self._backward(loss, again=False))
+                parts.append(self.flat_gradient(loss))
             totals = list(map(torch.Tensor.add_, totals, parts)) or parts
         gradients = list(map(self.backend.from_torch, totals))
         is_finite = all(self.backend.first_non_finite(each) is None for each in gradients)
         return gradients if is_finite else []
 
-    def _backward(self, loss: Any, again: bool) -> torch.Tensor:
+    def flat_gradient(self, loss: Any, again: bool = False) -> torch.Tensor:
+        """Of the loaded model's parameters. `again` keeps the graph for another."""
         for parameter in self._trained:
             parameter.grad = None
         loss.backward(retain_graph=again)

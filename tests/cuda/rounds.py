@@ -9,6 +9,7 @@ import torch
 import fedserve
 from fedserve.rules.registry import BUILT_IN
 from fedserve.tasks.training import train_sgd
+from tests.backdoors import garments
 from tests.server.harness import federation
 
 SITES = 7
@@ -59,6 +60,17 @@ class ServerRounds:
         assert not np.allclose(weights["0.weight"], _task().model[0].weight.detach(), atol=1e-3)
         for name, values in expected.items():
             np.testing.assert_allclose(weights[name], values, atol=1e-3, err_msg=name)
+
+    def test_a_backdoor_is_removed_and_a_second_run_gives_the_same_bits(self, backend):
+        def run():
+            with garments.served({"backend": backend}) as group:
+                records = [garments.play(group) for _ in range(18)]
+                return group.server.weights(), records
+
+        (weights, records), (again, _) = run(), run()
+        blamed = {site for record in records for each in record.backdoors for site in each.blamed}
+        assert blamed == set(garments.ATTACKERS) and garments.rates(weights)[1] < 0.15
+        assert garments.same_weights(weights, again)
 
     def test_an_update_with_nan_is_refused_and_the_round_goes_on(self, backend):
         with federation(3, settings={"backend": backend}, rule="fedavg", min_clients=2) as f:

@@ -1,6 +1,5 @@
 """Backdoors of honest length that adapt to each round's model."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedserve.tasks.dataset import Examples
+from fedserve.validation.copying import private_copy
 from fedserve.validation.metric import plain_outputs
 from fedserve_lab.attacks.triggers import Shape, Trigger, image_shape
 from fedserve_lab.attacks.unboosted import Patch
@@ -79,7 +79,7 @@ class Optimised(Patch):
             wanted = labels if is_truthful else torch.full_like(labels, self.target)
             return nn.functional.cross_entropy(outputs, wanted)
 
-        hardened = copy.deepcopy(model)
+        hardened = private_copy(model)
         optimiser = torch.optim.SGD(_trained(hardened), _UNLEARNING_RATE)
         for _ in range(_UNLEARNING_STEPS):
             optimiser.zero_grad()

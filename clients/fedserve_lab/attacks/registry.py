@@ -25,6 +25,7 @@ BUILT_IN = {
     "token-backdoor": "fedserve_lab.attacks.unboosted:Token",
     "neurotoxin-backdoor": "fedserve_lab.attacks.adaptive:Neurotoxin",
     "optimised-backdoor": "fedserve_lab.attacks.adaptive:Optimised",
+    "evasive-backdoor": "fedserve_lab.attacks.evasive:Evasive",
     "alie": "fedserve_lab.attacks.colluding:Alie",
     "ipm": "fedserve_lab.attacks.colluding:Ipm",
     "min-max": "fedserve_lab.attacks.colluding:MinMax",

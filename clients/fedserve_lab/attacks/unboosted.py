@@ -16,6 +16,8 @@ from fedserve_lab.attacks.scaling import norms, with_norm
 from fedserve_lab.attacks.triggers import Images, Trigger, image_shape
 from fedserve_lab.settings import Share
 
+Side = Annotated[float, Field(gt=0, le=1)]
+
 
 class Unboosted(Backdoor):
     """Scales each update down to at most `strength` times the median honest norm."""
@@ -33,7 +35,7 @@ class Patch(Unboosted):
     """A square of any pattern, anywhere."""
 
     pattern: triggers.Pattern = "random"
-    size: Annotated[float, Field(gt=0, le=1)] = 0.15
+    size: Side = 0.15
     """As a share of the image's side."""
     place: tuple[Share, Share] | None = None
     """Down and across. None: drawn at random."""
@@ -96,6 +98,8 @@ class SeveralTargets(Patch):
 
     def backdoor_examples(self, test: Examples, rng: Generator) -> Examples:
         parts = [p.backdoor_examples(test.take(rows), rng) for p, rows in self._divided(test, rng)]
+        each = TEST_EXAMPLES // self.count
+        parts = [part.take(np.arange(min(each, part.size))) for part in parts]
         return Examples(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _divided(self, examples: Examples, rng: Generator) -> list[tuple[Patch, Rows]]:
@@ -123,8 +127,9 @@ class Semantic(Unboosted):
                 f"backdoor source {self.source} must be a class with training examples, "
                 f"other than the target {self.target}"
             )
-        self._least_level = float(np.quantile(_levels(inputs), 1 - self.subgroup))
-        self._gathered = inputs[_levels(inputs) >= self._least_level]
+        levels = _levels(inputs)
+        self._least_level = float(np.quantile(levels, 1 - self.subgroup))
+        self._gathered = inputs[levels >= self._least_level]
 
     def taught(self, inputs: NDArray[Any], rng: Generator) -> NDArray[Any]:
         return rng.choice(self._gathered, len(inputs))

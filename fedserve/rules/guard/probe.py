@@ -66,10 +66,10 @@ class Probe:
         return (float(self._losses(update, [self.sample])[0]) - self.before) / self.scale
 
     def is_significant_rise(self, update: Vector) -> bool:
-        rises = self._losses(update, self._folds), self._before_by_fold
-        if not np.isfinite(rises).all():
+        losses = self._losses(update, self._folds), self._before_by_fold
+        if not np.isfinite(losses).all():
             return True
-        rise = Effects.of(np.subtract(*rises), len(self.sample))
+        rise = Effects.of(np.subtract(*losses), len(self.sample))
         return bool(rise.mean > SIGNIFICANT * rise.error)
 
     @cached_property

@@ -1,14 +1,26 @@
 """Puts `guard` together: evidence first, and then the weights of the sites that it leaves in."""
 
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from fedserve.kernels.base import UpdateMatrix
-from fedserve.rules.base import Critic, Outcome, RoundContext, Rule
+from fedserve.errors import CannotInspect
+from fedserve.kernels.base import UpdateMatrix, Vector
+from fedserve.rules.base import (
+    Critic,
+    Inspectable,
+    Inspector,
+    Outcome,
+    RoundContext,
+    Rule,
+    Validator,
+)
+from fedserve.rules.guard.backdoors.watch import Watch
 from fedserve.rules.guard.brake import Brake
 from fedserve.rules.guard.combine import combine
 from fedserve.rules.guard.ledger import Chances, Evidence, Record, records_in
@@ -16,8 +28,10 @@ from fedserve.rules.guard.probe import Probe
 from fedserve.rules.guard.screen import screen
 from fedserve.rules.guard.survey import Survey
 from fedserve.rules.guard.yardstick import Yardstick
-from fedserve.rules.parameters import number, whole
+from fedserve.rules.parameters import flag, number, whole
 from fedserve.rules.trusted import believed_sizes, parameters_of
+
+log = logging.getLogger("fedserve")
 
 _LIKELY_CAUSE = (
     "Likely cause: the sites' labels or preprocessing differ from the validation data's, their "
@@ -29,9 +43,23 @@ class Guard(Rule):
     name = "guard"
     needs = "loss"
 
-    def __init__(self, *, margin: float = 1.2, steps: int = 8) -> None:
+    def __init__(self, *, margin: float = 1.2, steps: int = 8, backdoors: bool = True) -> None:
         self.margin = number("margin", margin, above=1, below=4)
         self.steps = whole("steps", steps)
+        self.backdoors = flag("backdoors", backdoors)
+
+    def prepare(self, validator: Validator) -> None:
+        try:
+            self._inspector(validator)
+        except CannotInspect as error:
+            log.info("guard cannot search for backdoors of ordinary length: %s", error)
+
+    def _inspector(self, validator: Validator) -> Inspector:
+        if not self.backdoors:
+            raise CannotInspect("rule_params.backdoors is false")
+        if not isinstance(validator, Inspectable):
+            raise CannotInspect("the validator has no inputs to change")
+        return validator.inspector()
 
     def sampling_weights(self, notes: Mapping[str, Any]) -> Mapping[str, float]:
         return Chances(records_in(notes))
@@ -46,10 +74,14 @@ class Guard(Rule):
         yardstick, brake = Yardstick(**notes.get("yardstick", {})), Brake(**notes.get("step", {}))
         earlier = [Record(*known.get(client, ())) for client in context.client_ids]
         accused = np.array([bool(record.cause) for record in earlier])
-        survey = Survey.of(
-            parameters_of(updates, context), sizes, accused, context, probe, yardstick
-        )
+        rows = parameters_of(updates, context)
+        first = _first_parameters(context, rows)
+        survey = Survey.of(rows, first, sizes, accused, context, probe, yardstick)
         ratios, shrink, strikes, plain = screen(survey, earlier, probe, yardstick, self.margin)
+        watch = None
+        with suppress(CannotInspect):
+            watch = Watch(self._inspector(context.validator), context, probe, first, rows)
+            strikes |= watch.strikes()
         harms, spreads = survey.harms * shrink, survey.effects.spread * shrink
 
         def judge() -> tuple[list[Record], dict[int, str]]:
@@ -76,19 +108,35 @@ class Guard(Rule):
             "even a short step raises the validation loss" if kept else "no update could be trusted"
         )
 
+        alerts = [f"{failure}. {_LIKELY_CAUSE}"] if brake.is_on or not kept else []
+        update = combined.update
+        if watch and update is not None:
+            update = watch.checked(update)
+
         known.update(zip(context.client_ids, map(Record.stored, records), strict=True))
         first_loss = notes["first_loss"]
         notes.clear()
         notes.update(
             sites=known, yardstick=asdict(yardstick), step=asdict(brake), first_loss=first_loss
         )
+        if watch:
+            notes["backdoors"] = watch.stored()
+            alerts += watch.alerts
         return Outcome(
-            combined.update,
+            update,
             self.name,
             weights=combined.weights,
             scores=ratios,
             excluded=left_out,
             standing={row: record.standing for row, record in enumerate(records)},
             estimated_attackers=len(left_out),
-            alert=f"{failure}. {_LIKELY_CAUSE}" if brake.is_on or not kept else None,
+            alert="; ".join(alerts) or None,
+            backdoors=watch.events if watch else (),
         )
+
+
+def _first_parameters(context: RoundContext, rows: UpdateMatrix) -> Vector:
+    assert context.model is not None
+    if (first := context.vectors.get("guard")) is None:
+        first = context.vectors["guard"] = rows.backend.to_host(context.model[: rows.d]).copy()
+    return rows.backend.from_host(first)

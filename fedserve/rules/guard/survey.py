@@ -50,13 +50,14 @@ class Survey:
     def of(
         cls,
         rows: UpdateMatrix,
+        first: Vector,
         sizes: Floats,
         accused: Mask,
         context: RoundContext,
         probe: Probe,
         yardstick: Yardstick,
     ) -> Self:
-        progress = _progress(context, rows)
+        progress = probe.model[: rows.d] - first
         yardstick.refresh(context, rows.backend, progress, median_low(sizes))
         back = progress * -np.float32(min(_LOOK_BACK, _LOOK_BACK_ROUNDS / context.number))
         by_fold, confusions, available = probe.survey(back, rows)
@@ -97,11 +98,3 @@ class Survey:
         harms = harms if self.is_impartial else np.fmin(harms, self.confusions * spread)
         # Where the trusted do no good on the whole, undoing their work would pass for amends.
         return np.where(self.accused & (rises.sum() > 0), harms.clip(min=0), harms)
-
-
-def _progress(context: RoundContext, rows: UpdateMatrix) -> Vector:
-    assert context.model is not None
-    now, first = context.model[: rows.d], context.vectors.get("guard")
-    if first is None:
-        first = context.vectors["guard"] = rows.backend.to_host(now).copy()
-    return now - rows.backend.from_host(first)

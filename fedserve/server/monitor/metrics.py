@@ -114,6 +114,7 @@ class Metrics(Collector):
                 "validation_score": "The current model's score on the server's data.",
                 "estimated_attackers": "The rule's latest estimate.",
                 "alert": "1 while there is something that the operator must act on.",
+                "backdoors": "Classes for which the recent rounds found a backdoor.",
                 "last_round_timestamp_seconds": "When the latest round closed.",
             }.items()
         }
@@ -126,6 +127,7 @@ class Metrics(Collector):
                 "validation_score": status.validation_score,
                 "estimated_attackers": status.estimated_attackers,
                 "alert": bool(status.alert) or status.state == "stalled",
+                "backdoors": len(status.backdoors),
                 "last_round_timestamp_seconds": status.last_round.closed_at
                 if status.last_round
                 else None,

@@ -26,6 +26,7 @@ def log_round(run: str, record: RoundRecord) -> None:
             parts.append(f"{label} {some_of(names)}")
     if record.withheld:
         parts.append(f"withheld {record.withheld}")
+    parts += (f"unlearned the backdoor to class {target}" for target in record.repaired_classes)
     fields = {"round": record.number, **{key: getattr(record, key) for key in _FIELDS}}
     report = log.info if record.status == "committed" else log.warning
     report("%s: %s", parts[0], "; ".join(parts[1:]), extra={"run": run, "fields": fields})

@@ -81,7 +81,7 @@ _ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "matmul", "and", "or"]
 _OTHER_OPERATORS = ["neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "bool", "float"]
 for _name in (
     *(f"__{form}{name}__" for name in _ARITHMETIC for form in ("", "r", "i")),
-    *(f"__{name}__" for name in _OTHER_OPERATORS),
+    *(f"__{name}__" for name in (*_OTHER_OPERATORS, "int")),
     *("astype", "copy", "reshape", "view", "all", "any", "sum", "min", "max", "item", "fill"),
     *("mean", "diagonal"),
 ):

@@ -1,5 +1,6 @@
 // Polls the server's status, fetches only the rounds that are new, and shows the chosen run.
 
+import { showBackdoors } from "./backdoors.js";
 import { drawCharts } from "./charts.js";
 import { duration, html, number, show } from "./dom.js";
 
@@ -118,6 +119,7 @@ async function update() {
     last?.status === "abandoned" && !last.alert && run.state !== "stalled" && `Round ${last.number} was abandoned: ${last.reason}`,
   );
   showTiles(run, status.time);
+  showBackdoors(run);
   showClients(run);
   const rounds = await roundsOf(run, status.server).catch(() => history.rounds);
   const picture = JSON.stringify([history.key, rounds.at(-1)?.number, last?.number, document.body.clientWidth]);

@@ -1,0 +1,182 @@
+"""A round's work against backdoors: blame before the updates are mixed, search and repair after."""
+
+import logging
+import math
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedserve.errors import CannotInspect
+from fedserve.history import Backdoor
+from fedserve.kernels.base import UpdateMatrix, Vector
+from fedserve.names import some_of
+from fedserve.rules.base import Inspector, RoundContext
+from fedserve.rules.guard.backdoors.case import Case
+from fedserve.rules.guard.backdoors.finding import (
+    CLOSE_LOOK,
+    GLANCE,
+    PLAIN,
+    Lead,
+    Scene,
+    batches_of_classes,
+    search,
+    with_commonest,
+)
+from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, Strike
+from fedserve.rules.guard.probe import Probe
+
+log = logging.getLogger("fedserve")
+
+_FIRST_SEARCH = 3
+_WORK_BY_SAMPLE = 3.6
+"""A round's allowance, in passes over the probes' sample. The rest of guard takes about five."""
+_QUIET_ROUNDS = 50
+_MOST_CASES = 10
+
+
+class Watch:
+    """It draws random numbers of its own, so a round in which it finds nothing is unchanged."""
+
+    def __init__(
+        self,
+        inspector: Inspector,
+        context: RoundContext,
+        probe: Probe,
+        first: Vector,
+        rows: UpdateMatrix,
+    ) -> None:
+        self._context, self._probe, self._rows = context, probe, rows
+        random = context.random().spawn(2)[1]
+        self._scene = Scene(inspector, rows.backend, probe.model, first, random)
+        stored = context.notes.get("backdoors", {})
+        self._due, self._turn = stored.get("due", _FIRST_SEARCH), stored.get("turn", 0)
+        self._clean_in: list[int] = stored.get("clean_in", [0] * inspector.classes)
+        self._cases = {case.target: case for case in self._recalled(stored.get("cases", []))}
+        self._stored_triggers = {target: case.triggers for target, case in self._cases.items()}
+        self._events: dict[int, Backdoor] = {}
+        self.alerts: list[str] = []
+
+    def _recalled(self, cases: list[dict[str, Any]]) -> Iterator[Case]:
+        """Notes outlast a round that is abandoned, and vectors do not."""
+        for fields in cases:
+            flat = self._context.vectors.get(_key(fields["target"]))
+            if flat is not None and self._context.number - fields["active_in"] <= _QUIET_ROUNDS:
+                yield Case(**fields, triggers=flat.reshape(-1, self._scene.inspector.trigger_size))
+
+    def strikes(self) -> dict[int, Strike]:
+        """For the updates that teach a removed backdoor again."""
+        strikes: dict[int, Strike] = {}
+        with _warning_of_failure():
+            for case in self._cases.values():
+                strikes |= self._strikes_in(case)
+        return strikes
+
+    def _strikes_in(self, case: Case) -> dict[int, Strike]:
+        rows, clients, earlier = self._rows, self._context.client_ids, len(case.named)
+        lessons = case.lessons(self._scene, lambda row: self._probe.moved(rows.rows[row]), rows.n)
+        struck = np.array(list(map(case.weigh, clients, lessons.tolist())))
+        blamed = struck & np.isin(clients, case.named)
+        if blamed.any():
+            self._event(case).blamed = np.compress(blamed, clients).tolist()
+            case.active_in = self._context.number
+        if new := case.named[earlier:]:
+            self.alerts.append(f"the backdoor to class {case.target} is taught by {some_of(new)}")
+            case.learn_from(
+                self._scene, self._probe.moved(rows.weighted_sum(blamed / blamed.sum()))
+            )
+        what = f"a backdoor to class {case.target}"
+        sure, unsure = f"its update teaches {what}", f"its update may teach {what}"
+        return {
+            row: Strike(sure, FLAGRANT) if blamed[row] else Strike(unsure, MARGINAL)
+            for row in np.flatnonzero(struck).tolist()
+        }
+
+    def checked(self, update: Vector) -> Vector:
+        """The same object, unless the model that it leads to needed repair."""
+        scene = proposed = replace(self._scene, model=self._probe.moved(update))
+        with _warning_of_failure():
+            for lead in self._findings(scene):
+                self._open(scene, lead)
+            for case in self._cases.values():
+                if case.needs_repair(scene):
+                    scene = self._repaired(scene, case)
+        return update if scene is proposed else scene.model - self._probe.model
+
+    def _findings(self, scene: Scene) -> list[Lead]:
+        """As many rounds pass between searches as keep their cost below that of guard's probes."""
+        number = self._context.number
+        if number < self._due:
+            return []
+        inspector, started = scene.inspector, scene.inspector.work
+        batches = batches_of_classes(inspector)
+        leads = search(scene, batches[self._turn % len(batches)], GLANCE)
+        allowance = _WORK_BY_SAMPLE * len(self._probe.sample)
+        self._due = number + math.ceil((inspector.work - started) / allowance)
+        self._turn += 1
+        for lead in leads:
+            if lead.plainness >= PLAIN:
+                self._clean_in[lead.target] = number
+        if not (suspects := [lead.target for lead in leads if lead.stands_out]):
+            return []
+        leads = search(scene, with_commonest(inspector, suspects), CLOSE_LOOK)
+        return [lead for lead in leads if lead.target in suspects and lead.stands_out]
+
+    def _open(self, scene: Scene, lead: Lead) -> None:
+        target = lead.target
+        if target in self._cases:
+            return self._cases[target].reopen(scene, lead)
+        if len(self._cases) >= _MOST_CASES:
+            del self._cases[min(self._cases.values(), key=lambda case: case.active_in).target]
+        case = Case.opened(scene, lead, self._context.number, self._clean_in[target])
+        self._cases[target], event = case, self._event(case)
+        event.trigger, picture = scene.inspector.describe(lead.trigger)
+        event.picture = b64encode(picture).decode() if picture else None
+        self.alerts.append(
+            f"a backdoor to class {target} was found: its trigger is {event.trigger}. "
+            f"The model of round {case.last_clean_round} showed no sign of it"
+        )
+
+    def _repaired(self, scene: Scene, case: Case) -> Scene:
+        probe, case.active_in = self._probe, self._context.number
+        model = case.repair(scene, lambda model: probe.critic.loss(model, probe.sample))
+        self._event(case).repaired = model is not None
+        if model is None:
+            self.alerts.append(
+                f"the backdoor to class {case.target} is still there, since unlearning it raises "
+                f"the validation loss; consider a rollback to round {case.last_clean_round}"
+            )
+        return scene if model is None else replace(scene, model=model)
+
+    def _event(self, case: Case) -> Backdoor:
+        fresh = Backdoor(case.target, case.found_in, case.last_clean_round)
+        return self._events.setdefault(case.target, fresh)
+
+    @property
+    def events(self) -> list[Backdoor]:
+        return list(self._events.values())
+
+    def stored(self) -> dict[str, Any]:
+        """For the notes. Triggers that have changed go to the rule's vectors."""
+        cases = []
+        for target, case in self._cases.items():
+            cases.append({key: value for key, value in vars(case).items() if key != "triggers"})
+            if case.triggers is not self._stored_triggers.get(target):
+                self._context.vectors[_key(target)] = case.triggers.reshape(-1)
+        return {"due": self._due, "turn": self._turn, "clean_in": self._clean_in, "cases": cases}
+
+
+def _key(target: int) -> str:
+    return f"guard/triggers/{target}"
+
+
+@contextmanager
+def _warning_of_failure() -> Iterator[None]:
+    """Triggered inputs are not the task's own, so a failure on them must not end its run."""
+    try:
+        yield
+    except CannotInspect as error:
+        log.warning("this round's search for backdoors is incomplete: %s", error)

@@ -1,0 +1,101 @@
+"""The default rule against a backdoor of ordinary length, through a real server."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+from torch import nn
+
+from fedserve.store.reader import RunReader
+from tests.backdoors.garments import ATTACKERS, TARGET, make_task, play, rates, same_weights, served
+
+
+def finding(run):
+    (record,) = [record for record in run.records if any(b.trigger for b in record.backdoors)]
+    return record
+
+
+def test_it_removes_the_backdoor_and_keeps_the_accuracy(defended, undefended, clean):
+    (accuracy, rate), (open_accuracy, open_rate) = (
+        rates(defended.weights),
+        rates(undefended.weights),
+    )
+    assert open_rate > 0.8
+    assert rate < rates(clean.weights)[1] + 0.05
+    assert accuracy > open_accuracy - 0.02
+
+
+def test_it_names_the_attackers_and_nobody_else(defended):
+    blamed = {site for record in defended.records for b in record.backdoors for site in b.blamed}
+    assert blamed == set(ATTACKERS)
+    last = {client.client_id: client for client in defended.records[-1].clients}
+    assert {site for site, row in last.items() if row.standing != "trusted"} == blamed
+    for site in blamed:
+        assert (last[site].weight, last[site].reason) == (
+            0,
+            f"its update teaches a backdoor to class {TARGET}",
+        )
+
+
+def test_the_record_says_what_was_found_and_when_the_server_trained(defended, undefended):
+    record = finding(defended)
+    (backdoor,) = record.backdoors
+    assert (backdoor.target, backdoor.found_in, backdoor.repaired) == (TARGET, record.number, True)
+    assert f"a backdoor to class {TARGET} was found" in record.alert
+    hashes = zip(defended.records, undefended.records, strict=True)
+    assert next(a.number for a, b in hashes if a.model_hash != b.model_hash) == record.number
+    with RunReader(defended.state / "runs/default") as stored:
+        assert list(stored.history()) == defended.records
+        assert rates(stored.kept_model(backdoor.last_clean_round)[1].tensors())[1] < 0.5
+
+
+def test_a_run_in_which_nothing_is_found_is_left_exactly_as_it_was(clean):
+    with served(rule_params={"backdoors": False}) as group:
+        records = [play(group, attackers=()) for _ in clean.records]
+    assert [each.model_hash for each in records] == [each.model_hash for each in clean.records]
+    assert not any(record.alert or record.backdoors for record in clean.records)
+    with RunReader(clean.state / "runs/default") as stored:
+        assert min(stored.fact("notes")["backdoors"]["clean_in"]) > 0, "every class was searched"
+
+
+def test_restarts_around_the_finding_change_no_bit(defended, tmp_path):
+    found = finding(defended).number
+    for rounds in (found - 1, 1, 1, len(defended.records) - found - 1):
+        with served({"state_dir": tmp_path}) as group:
+            for _ in range(rounds):
+                play(group)
+            weights = group.server.weights()
+    assert same_weights(weights, defended.weights)
+
+
+def test_a_repair_skips_the_server_optimiser():
+    with served(optimizer={"name": "fedavgm", "beta1": 0.5}) as group:
+        for _ in range(24):
+            before = rates(group.server.weights())[1]
+            if play(group).repaired_classes:
+                break
+        assert before > 0.4 and rates(group.server.weights())[1] < 0.15
+
+
+class Picky(nn.Flatten):
+    """Fails on what only a search would give it."""
+
+    def forward(self, images):
+        if (images[:, 0, :, 0] > 0.9).float().mean() > 0.1:
+            raise ValueError("such an image cannot be")
+        return images.flatten(1)
+
+
+def test_a_model_that_fails_on_triggers_costs_no_round(caplog):
+    task = make_task()
+    task = replace(task, model=nn.Sequential(Picky(), *task.model[1:]))
+    with caplog.at_level(logging.WARNING), served(task=task) as group:
+        records = [play(group, attackers=()) for _ in range(4)]
+    assert [(record.status, record.alert) for record in records] == [("committed", None)] * 4
+    assert "incomplete: the task's code failed: ValueError: such an image" in caplog.text
+
+
+@pytest.mark.parametrize("given", ["no", 0.5])
+def test_the_switch_must_be_true_or_false(given):
+    with pytest.raises(ValueError, match="backdoors"), served(rule_params={"backdoors": given}):
+        pass
