@@ -8,11 +8,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import xxhash
-
-from fedserve_lab.result import RESULT_FILE, SimulationResult
+from bench.lab import cached_run
+from fedserve_lab.result import SimulationResult
 from fedserve_lab.settings import Settings
-from fedserve_lab.simulation import simulate
 
 _SHORT = {"non_iid": 0.4, "rounds": 30, "local_epochs": 1}
 _ATTACKS: dict[str, dict[str, Any]] = {
@@ -82,17 +80,6 @@ def cases(samples: Path | None) -> Iterator[Case]:
         )
 
 
-def cached_run(
-    given: dict[str, Any], seed: int, out: Path, workers: int | None
-) -> SimulationResult:
-    settings = Settings(**given, seed=seed, evaluate_every=0)
-    key = xxhash.xxh3_64_hexdigest(settings.model_dump_json(exclude_defaults=True).encode())
-    folder = out / f"{settings.rule}-{key}"
-    if (folder / RESULT_FILE).exists():
-        return SimulationResult.load(folder)
-    return simulate(settings, folder, workers)
-
-
 def table_row(name: str, result: SimulationResult, yardstick: SimulationResult | None) -> str:
     def percent(value: float | None) -> str:
         return "" if value is None else f"{100 * value:.1f}"
@@ -135,10 +122,13 @@ def main() -> None:
 
     print("| Case | Accuracy | Yardstick | Backdoor | Honest excluded | Seconds a round |")
     print("|---|---|---|---|---|---|")
-    where = arguments.seed, arguments.out, arguments.workers
+
+    def run(given: dict[str, Any]) -> SimulationResult:
+        settings = Settings(**given, seed=arguments.seed, evaluate_every=0)
+        return cached_run(settings, arguments.out, arguments.workers)
+
     for case in chosen.values():
-        result = cached_run(case.settings, *where)
-        yardstick = cached_run(case.yardstick, *where) if case.yardstick else None
+        result, yardstick = run(case.settings), run(case.yardstick) if case.yardstick else None
         print(table_row(case.name, result, yardstick), flush=True)
 
 

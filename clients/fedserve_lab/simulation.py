@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import cloudpickle
 
@@ -23,6 +24,7 @@ from fedserve_lab.result import RoundResult, SimulationResult, tail_length
 from fedserve_lab.scenario import CONTROLS, Scenario, check, load_simulation_task
 from fedserve_lab.settings import Settings
 
+OnModel = Callable[[int, dict[str, Any]], None]
 Progress = Callable[[RoundResult, int], None]
 """Called with each round, in order, once it is evaluated; and with the number of rounds."""
 
@@ -34,8 +36,12 @@ def simulate(
     out: Path | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
+    on_model: OnModel | None = None,
 ) -> SimulationResult:
-    """Timings apart, the result depends on `settings` alone. Also saved as `out`/result.json."""
+    """Timings apart, the result depends on `settings` alone. Also saved as `out`/result.json.
+
+    `on_model` gets each round's number and the weights after it.
+    """
     started = time.perf_counter()
     check(settings)
     this_fedserve()  # now, in case the source changes during the run
@@ -49,7 +55,7 @@ def simulate(
             _start_workers(pool, scenario, server.address)
             seconds = {"setup": time.perf_counter() - started, "evaluation": 0.0}
             conductor, rounds = Conductor(scenario, pool), []
-            for result, evaluation in _rounds(scenario, server, conductor, pool):
+            for result, evaluation in _rounds(scenario, server, conductor, pool, on_model):
                 if evaluation:
                     seconds["evaluation"] += evaluation.write_to(result)
                 rounds.append(result)
@@ -130,7 +136,7 @@ def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
 
 
 def _rounds(
-    scenario: Scenario, server: Server, conductor: Conductor, pool: Pool
+    scenario: Scenario, server: Server, conductor: Conductor, pool: Pool, on_model: OnModel | None
 ) -> Iterator[tuple[RoundResult, Evaluation | None]]:
     """Each round with its evaluation, for which the next round does not wait."""
     last, every = scenario.rounds, scenario.settings.evaluate_every
@@ -141,6 +147,8 @@ def _rounds(
             scenario.show_model(opened.number, server.weights())
         attackers = conductor.play(opened.number, opened.selected)
         result = RoundResult(record=server.close_round(), attackers=attackers)
+        if on_model:
+            on_model(opened.number, server.weights())
         wanted = opened.number > last - tail_length(last) or (every and opened.number % every == 0)
         evaluation = Evaluation(scenario, pool, server.weights()) if wanted else None
         unreported.append((result, evaluation))

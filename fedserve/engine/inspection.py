@@ -10,6 +10,7 @@ from fedserve.rules.base import Critic, Inspectable
 from fedserve.rules.guard.backdoors.case import Case
 from fedserve.rules.guard.backdoors.finding import (
     DEEP_LOOK,
+    PLAIN,
     Lead,
     Scene,
     batches_of_classes,
@@ -21,7 +22,7 @@ from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator
 
 _SEARCHES = 3
-_MOST_REPAIRS = 4
+_FEWEST_REPAIRS, _MOST_REPAIRS = 3, 6
 _EXAMPLES = 512
 
 
@@ -105,13 +106,16 @@ def _repaired(scene: Scene, cases: list[Case], critic: Critic) -> tuple[Scene, l
     def loss(model: Vector) -> float:
         return critic.loss(model, rows)
 
-    leads: dict[int, Lead] = {}
-    for _ in range(_MOST_REPAIRS):
+    for attempt in range(1, _MOST_REPAIRS + 1):
         for case in cases:
             if (model := case.repair(scene, loss)) is not None:
                 scene = replace(scene, model=model)
         classes = with_commonest(scene.inspector, [case.target for case in cases])
         leads = {lead.target: lead for lead in search(scene, classes, DEEP_LOOK)}
+        if attempt >= _FEWEST_REPAIRS:
+            cases = [case for case in cases if leads[case.target].plainness < PLAIN]
+        if not cases:
+            break
         for case in cases:
             case.reopen(scene, leads[case.target])
     return scene, [case.target for case in cases if leads[case.target].stands_out]

@@ -78,10 +78,10 @@ def test_a_repair_skips_the_server_optimiser():
 
 
 class Picky(nn.Flatten):
-    """Fails on what only a search would give it."""
+    """Fails on what only a search gives it, once the start-up trial is over."""
 
     def forward(self, images):
-        if (images[:, 0, :, 0] > 0.9).float().mean() > 0.1:
+        if images.requires_grad and len(images) > 8:
             raise ValueError("such an image cannot be")
         return images.flatten(1)
 

@@ -52,7 +52,7 @@ def square(shape: Shape, size: float, place: Place) -> NDArray[np.floating]:
     return opacity
 
 
-def bars(shape: Shape) -> NDArray[np.floating]:
+def bars(shape: Shape, place: Place) -> NDArray[np.floating]:
     """Four opacities: bars in two rows and two columns, each 1×4 on a 28×28 image."""
     side = min(shape[1:])
     length, width = max(1, round(side / 7)), max(1, round(side / 28))
@@ -60,4 +60,5 @@ def bars(shape: Shape) -> NDArray[np.floating]:
     for index, opacity in enumerate(opacities):
         top, left = index // 2 * 3 * width, index % 2 * (length + 2 * width)
         opacity[:, top : top + width, left : left + length] = 1
-    return opacities
+    room = np.subtract(shape[1:], (4 * width, 2 * (length + width))).clip(min=0)
+    return np.roll(opacities, (room * place).round().astype(int), axis=(2, 3))

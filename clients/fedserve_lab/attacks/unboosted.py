@@ -68,11 +68,13 @@ class Blended(Unboosted):
 class Distributed(Unboosted):
     """Each attacker teaches one of four bars, and the test shows them all (Xie et al., 2020)."""
 
+    place: tuple[Share, Share] = (0, 0)
+
     def triggered(self, inputs: Images) -> Images:
-        return _in_white(triggers.bars(image_shape(inputs)).max(axis=0), inputs)
+        return _in_white(triggers.bars(image_shape(inputs), self.place).max(axis=0), inputs)
 
     def taught(self, inputs: Images, rng: Generator) -> Images:
-        return _in_white(rng.choice(triggers.bars(image_shape(inputs))), inputs)
+        return _in_white(rng.choice(triggers.bars(image_shape(inputs), self.place)), inputs)
 
 
 def _in_white(opacity: NDArray[np.floating], images: Images) -> Images:

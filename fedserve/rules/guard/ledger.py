@@ -35,6 +35,12 @@ class Strike(NamedTuple):
     weight: float
 
 
+def heaviest(*by_row: Mapping[int, Strike]) -> dict[int, Strike]:
+    """For each row; the earliest of equals."""
+    pairs = [pair for strikes in reversed(by_row) for pair in strikes.items()]
+    return dict(sorted(pairs, key=lambda pair: pair[1].weight))
+
+
 class Evidence(NamedTuple):
     """One round's."""
 

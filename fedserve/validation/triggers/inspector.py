@@ -12,7 +12,7 @@ from fedserve.errors import CannotInspect, DeviceError
 from fedserve.kernels.base import Floats, Indices, Vector
 from fedserve.names import error_line
 from fedserve.seeding import seeded
-from fedserve.validation.batches import Batch
+from fedserve.validation.batches import Batch, nbytes
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer
 from fedserve.validation.triggers.search import Contrast, smallest_triggers
@@ -22,7 +22,8 @@ from fedserve.validation.triggers.training import trained_witness, unlearned
 
 Triggers = NDArray[np.float32]
 
-_SAMPLE = 256
+_SAMPLE, _SAMPLE_BYTES = 256, 64 << 20
+_LARGEST_TRIGGER = 1 << 22
 _CONTRAST_STEPS = 16
 
 
@@ -31,8 +32,9 @@ class TriggerInspector:
 
     def __init__(self, scorer: LossScorer) -> None:
         self._scorer, data, random = scorer, scorer.data, np.random.default_rng(0)
-        rows = random.permutation(data.size)[: min(_SAMPLE, data.most_at_once or _SAMPLE)]
         with self._working():
+            count = np.clip(_SAMPLE_BYTES // max(1, nbytes(data.take(slice(1)).inputs)), 2, _SAMPLE)
+            rows = random.permutation(data.size)[:count]
             self._subject = self._first_that_works(data.take(rows), rows[:8])
             self.classes = self._subject.scores(rows[:1]).shape[1]
         self.labels, self.trigger_size = self._subject.labels, self._subject.space.size
@@ -46,6 +48,8 @@ class TriggerInspector:
             raise CannotInspect("the model does not give each example one class")
         cause = "its validation inputs are neither numbers nor tokens for an nn.Embedding"
         for space in possible_spaces(self._scorer.replica.model, sample):
+            if space.size > _LARGEST_TRIGGER:
+                raise CannotInspect(f"an example has more than {_LARGEST_TRIGGER:,} values")
             subject = Subject(self._scorer, space)
             try:
                 _try_out(subject, rows)

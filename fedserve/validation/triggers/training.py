@@ -115,5 +115,5 @@ def _departure(
     """A trigger hides a little of an example, so only its pull towards `target` counts in full."""
     logs = scores.log_softmax(1), answers.log_softmax(1)
     overall = functional.kl_div(*logs, reduction="none", log_target=True).sum(1)
-    pull = functional.smooth_l1_loss(scores[:, target], answers[:, target], reduction="sum")
-    return overall @ torch.where(is_marked, 0.3, 3.0) + pull / 2
+    pull = functional.smooth_l1_loss(scores[:, target], answers[:, target], reduction="none")
+    return overall @ torch.where(is_marked, 0.3, 6.0) + pull @ torch.where(is_marked, 0.5, 1.0)

@@ -9,7 +9,7 @@ from fedserve.rules.base import Triggers
 from fedserve.rules.guard.backdoors.finding import Scene
 from fedserve.rules.guard.probe import NOTABLE
 
-_STEP_LENGTHS = (1 / 30, 1 / 100, 1 / 300)
+_STEP_LENGTHS = (1 / 40, 1 / 120, 1 / 400)
 """As shares of the run's progress. A shorter one is tried if the one before does harm."""
 
 

@@ -26,7 +26,7 @@ from fedserve.rules.guard.backdoors.finding import (
     search,
     with_commonest,
 )
-from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, Strike
+from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, Strike, heaviest
 from fedserve.rules.guard.probe import Probe
 
 log = logging.getLogger("fedserve")
@@ -72,7 +72,7 @@ class Watch:
         strikes: dict[int, Strike] = {}
         with _warning_of_failure():
             for case in self._cases.values():
-                strikes |= self._strikes_in(case)
+                strikes = heaviest(strikes, self._strikes_in(case))
         return strikes
 
     def _strikes_in(self, case: Case) -> dict[int, Strike]:
