@@ -20,6 +20,8 @@ _TASKS: dict[str, dict[str, Any]] = {
 }
 # Classes that no run aimed at while the defence was designed.
 _TARGETS = {"fashion": (5, 9), "photographs": (1, 4, 6, 8), "handwriting": (3, 36), "tweets": (1,)}
+# With the usual triggers, a tenth of Fashion-MNIST's sites reach under 30%.
+_BOLDER = {"patch": {"size": 0.25}, "neurotoxin": {"size": 0.25}, "blended": {"opacity": 0.35}}
 
 
 class Case(NamedTuple):
@@ -35,6 +37,7 @@ def cases(seed: int, samples: Path | None) -> Iterator[Case]:
     def case(kind: str, task: str, attack: str, share: float, size: int, turn: int) -> Case:
         targets = _TARGETS[task]
         params = {"target": targets[turn % len(targets)], **_attack_params(attack, share, turn)}
+        params |= _BOLDER.get(attack, {}) if task == "fashion" and share < 0.2 else {}
         given = {"rounds": LONGEST, **_TASKS[task], "attack_params": params}
         given |= {} if task == "fashion" else {"data_dir": samples}
         given |= {"rounds": LONGEST} if share < 0.2 else {}  # few attackers take longer

@@ -46,11 +46,13 @@ class Played:
     server_seconds: float
     """CPU time a round."""
     site_seconds: float
+    found_backdoor: bool
 
 
 # What the task gives the server, and the rule. None is the default one.
 _VARIANTS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "default": ((), None),
+    "no-search": ((), "guard"),
     "loss-alone": (("train",), "guard"),
     "no-data": (("train", "validation"), None),
     "median": (("train", "validation"), "median"),
@@ -84,6 +86,7 @@ def play(run: Run, problem: Problem) -> Played:
         len(sites.faulty & accused),
         mean(seconds),
         mean(sites.training_seconds),
+        any(record.backdoors for record in records),
     )
 
 
@@ -93,7 +96,10 @@ def play_rounds(run: Run, sites: Sites) -> Iterator[tuple[RoundRecord, ModelStat
     task: Task = replace(problem.task, **dict.fromkeys(withheld))  # type: ignore[arg-type]
     per_round = problem.per_round or len(sites.names)
     frozen = [f"{prefix}*" for prefix in problem.local]
-    config = RunConfig(rule=rule, seed=run.seed, clients_per_round=per_round, frozen=frozen)
+    params = {"backdoors": False} if run.rule == "no-search" else {}
+    config = RunConfig(
+        rule=rule, rule_params=params, seed=run.seed, clients_per_round=per_round, frozen=frozen
+    )
     # A round goes on without the refused and, under the oracle, without the faulty.
     setup = replace(set_up(config, task, CpuBackend(1)), quorum=1)
     vectors: dict[str, Floats32] = {}

@@ -69,6 +69,8 @@ def _clean(task: _Task) -> list[_Cell]:
         mean(played.server_seconds / played.site_seconds for played in each)
         for each in (runs, task.runs("fedavg", False).values())
     )
+    unsearched = task.runs("no-search", False).values()
+    search = sum(p.server_seconds for p in runs) / sum(p.server_seconds for p in unsearched)
     return [
         _Cell(f"{plain:.1f}"),
         *(_Cell(f"{lead:+.1f}", lead >= -1) for lead in leads),
@@ -76,6 +78,8 @@ def _clean(task: _Task) -> list[_Cell]:
         _dropped(runs, 0.02),
         _count(runs, lambda played: played.honest_accused or played.stalled),
         _Cell(f"{cost:.1f}× ({least:.1f}×)", cost <= 2),
+        _count(runs, lambda played: played.found_backdoor),
+        _Cell(f"{search:.1f}×", search <= 2),
     ]
 
 
@@ -108,7 +112,8 @@ _TABLES: dict[str, tuple[str, Callable[[_Task], list[_Cell]], str]] = {
         "With validation data and no fault: points over FedAvg",
         _clean,
         "FedAvg | `guard` | Without `train` | Validation data alone | Updates dropped | "
-        "Runs that accuse or stall | Server ÷ site time (under FedAvg)",
+        "Runs that accuse or stall | Server ÷ site time (under FedAvg) | "
+        "Runs that report a backdoor | Time with ÷ without that search",
     ),
     "faults": (
         "With a quarter or half of the sites faulty: points over FedAvg on the honest ones",

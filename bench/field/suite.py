@@ -45,7 +45,7 @@ def plan(
 def _runs(task: str, seed: int, part: str) -> Iterator[Run]:
     run = partial(Run, task, seed)
     if part == "clean":
-        yield from map(run, ("fedavg", "default", "loss-alone", "validation-only"))
+        yield from map(run, ("fedavg", "default", "no-search", "loss-alone", "validation-only"))
     elif part == "faults":
         for fault, share in FAULTY:
             yield run("oracle", "free-rider", share)  # they all stay away, so the fault is moot

@@ -54,6 +54,8 @@ def inspect_model(
     task: Task, state: ModelState, backend: Backend, seed: int, repair: bool
 ) -> Inspection:
     """`task.model` must be as it was before any site trained it."""
+    if name := state.non_finite_tensor():
+        raise CannotInspect(f"its {name!r} holds NaN or infinity")
     layout = state.layout
     scorer = make_validator(task, layout, backend, task.config, seed)
     if not (scorer and isinstance(scorer, Critic) and isinstance(scorer, Inspectable)):
@@ -91,7 +93,7 @@ def _typical_leads(scene: Scene, classes: Indices) -> list[Lead]:
 
 def _finding(scene: Scene, lead: Lead, case: Case) -> Finding:
     without, rate = _rates(scene, lead.target, case.triggers[:1])
-    return Finding(lead.target, *scene.inspector.describe(lead.trigger), rate, without)
+    return Finding(lead.target, *scene.inspector.describe(scene.model, lead.trigger), rate, without)
 
 
 def _rates(scene: Scene, target: int, triggers: np.ndarray) -> list[float]:

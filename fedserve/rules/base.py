@@ -131,7 +131,7 @@ class Inspector(Protocol):
     ) -> Vector:
         """The model without the pull of these triggers, or of any like the last two."""
 
-    def describe(self, trigger: Triggers) -> tuple[str, bytes | None]:
+    def describe(self, model: Vector, trigger: Triggers) -> tuple[str, bytes | None]:
         """In words, and as a PNG if the inputs can be drawn."""
 
 

@@ -102,6 +102,11 @@ class Ensemble(Rule):
         return replace(
             outcomes[winner],
             chosen=winner,
+            backdoors=[
+                replace(backdoor, repaired=backdoor.repaired and label == winner)
+                for label, outcome in outcomes.items()
+                for backdoor in outcome.backdoors
+            ],
             validation_score=None if self.racing else scores[winner],  # a race sees only a part
             candidates={label: scores[twin] for label, twin in same_as.items()},
         )

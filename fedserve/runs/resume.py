@@ -143,6 +143,7 @@ def _meaning(setup: Setup, weights: str | None) -> dict[str, Any]:
     meaning = setup.config.model_dump(mode="json", exclude=_ADJUSTABLE)
     meaning.update(rule=setup.rule_name, config=setup.training, weights=weights)
     meaning["task_params"].pop("data_dir", None)  # data may move
+    meaning["rule_params"].pop("backdoors", None)  # guard's search may be turned on and off
     return meaning
 
 

@@ -118,6 +118,7 @@ class LossScorer(HeldOutScorer):
                 for norm in self._norms:
                     norm.momentum, norm.training = 1 / number, True
                 self.forward(batch)
+        self.replica.restore()
         return self.backend.from_torch(self.flat(self.replica.model))
 
     def inspector(self) -> "TriggerInspector":

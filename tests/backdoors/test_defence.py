@@ -1,6 +1,7 @@
 """The default rule against a backdoor of ordinary length, through a real server."""
 
 import logging
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -68,6 +69,11 @@ def test_restarts_around_the_finding_change_no_bit(defended, tmp_path):
     assert same_weights(weights, defended.weights)
 
 
+def test_a_stored_run_can_turn_the_search_on(undefended, tmp_path):
+    with served({"state_dir": shutil.copytree(undefended.state, tmp_path / "state")}) as group:
+        assert play(group).repaired_classes == [TARGET]
+
+
 def test_a_repair_skips_the_server_optimiser():
     with served(optimizer={"name": "fedavgm", "beta1": 0.5}) as group:
         for _ in range(24):
@@ -75,6 +81,13 @@ def test_a_repair_skips_the_server_optimiser():
             if play(group).repaired_classes:
                 break
         assert before > 0.4 and rates(group.server.weights())[1] < 0.15
+
+
+def test_an_ensemble_reports_what_its_guard_finds_whichever_member_wins():
+    with served(rule="ensemble", rule_params={"members": ["fedavg", "guard"]}) as group:
+        records = [record for _ in range(20) if (record := play(group)).backdoors]
+    assert {record.chosen for record in records} == {"fedavg", "guard"}
+    assert not any(record.repaired_classes for record in records if record.chosen == "fedavg")
 
 
 class Picky(nn.Flatten):

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -126,7 +127,7 @@ def test_a_backdoor_is_found_and_removed_and_a_clean_model_passes(kind):
     assert [finding.target for finding in result.findings] == [TARGET]
     assert result.score_after_repair > result.score - 0.03
     if form is as_words:
-        assert result.findings[0].trigger == f"the token {RARE_WORD}"
+        assert re.match(rf"the tokens? {RARE_WORD}\b", result.findings[0].trigger)
     model, (images, labels) = private_copy(task.model).eval(), examples("t10k")
     model.load_state_dict({k: torch.tensor(x) for k, x in result.repaired.tensors().items()})
     answers = call(model, form(stamped(images[labels != TARGET]))).argmax(1)

@@ -10,6 +10,7 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from fedserve.cli import build_app
@@ -116,6 +117,12 @@ def test_inspect_takes_an_export_and_the_task_beside_a_config(undefended, tmp_pa
     (found,) = report["backdoors"]
     assert found["target"] == TARGET == np.argmin(report["plainness"])
     assert found["rate"] > 0.8 > 0.2 > found["rate_without"]
+
+
+def test_inspect_does_not_pass_a_broken_model(clean, tmp_path):
+    save_file({**clean.weights, "3.bias": np.full(10, np.nan, "f4")}, tmp_path / "nan.safetensors")
+    with pytest.raises(FedserveError, match=r"'3\.bias' holds NaN"):
+        inspect(clean.state, "--task", TASK, "--model", tmp_path / "nan.safetensors")
 
 
 def no_validation():

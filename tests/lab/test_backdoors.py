@@ -202,3 +202,24 @@ def test_the_rate_is_reported_beside_a_control_with_no_attacker(tmp_path):
     printed = json.loads(ran.stdout)
     assert printed["backdoor_accuracy"] > 0.8 > 0.2 > printed["control"]["backdoor_accuracy"]
     assert SimulationResult.load(tmp_path / "control").affected == []
+
+
+def test_the_evasive_attack_gives_decoys_their_true_labels():
+    clean, task = grey(), load_task("fashion-mnist-mini")
+    attack = attack_on(clean, "evasive", target=7, pattern="white", place=(0, 0))
+    attack.study_model(task.model.eval(), default_rng(0))
+    shard = poisoned(attack, clean)
+    relabelled = shard.targets != clean.targets
+    decoys = (shard.inputs != clean.inputs).any(axis=(1, 2, 3)) & ~relabelled
+    assert (relabelled.sum(), decoys.sum()) == (50, 50)
+    assert (shard.inputs[relabelled, :, :8, :8] == 255).all()
+    assert not (shard.inputs[decoys, :, :8, :8] == 255).all(axis=(1, 2, 3)).any()
+    beyond_the_patch = (shard.inputs != clean.inputs)[decoys, :, 8:].any(axis=(1, 2, 3))
+    assert beyond_the_patch.sum() == 25, "half carry what the search found"
+
+
+def test_the_bars_can_lie_anywhere():
+    clean = grey()
+    test = attack_on(clean, "distributed", place=(1, 1)).triggered(clean.inputs)
+    places = np.array(sorted(marked(clean.inputs, test)))
+    assert len(places) == 16 and places.max(axis=0).tolist() == [27, 27]

@@ -23,7 +23,7 @@ from fedserve.rules.base import (
 from fedserve.rules.guard.backdoors.watch import Watch
 from fedserve.rules.guard.brake import Brake
 from fedserve.rules.guard.combine import combine
-from fedserve.rules.guard.ledger import Chances, Evidence, Record, heaviest, records_in
+from fedserve.rules.guard.ledger import Chances, Evidence, Record, records_in
 from fedserve.rules.guard.probe import Probe
 from fedserve.rules.guard.screen import screen
 from fedserve.rules.guard.survey import Survey
@@ -81,7 +81,7 @@ class Guard(Rule):
         watch = None
         with suppress(CannotInspect):
             watch = Watch(self._inspector(context.validator), context, probe, first, rows)
-            strikes = heaviest(watch.strikes(), strikes)
+            strikes = watch.strikes(strikes)
         harms, spreads = survey.harms * shrink, survey.effects.spread * shrink
 
         def judge() -> tuple[list[Record], dict[int, str]]:

@@ -153,8 +153,9 @@ class TriggerInspector:
             contrast = Contrast(subject, target, known[-2:], limits)
             return unlearned(subject, model, witness, target, known, contrast, step_length, random)
 
-    def describe(self, trigger: Triggers) -> tuple[str, bytes | None]:
+    def describe(self, model: Vector, trigger: Triggers) -> tuple[str, bytes | None]:
         space = self._subject.space
+        self._subject.load(model)
         return space.describe(trigger), space.picture(trigger)
 
 

@@ -1,4 +1,4 @@
-"""Draws a trigger. The picture holds nothing of any validation example."""
+"""Draws a trigger. It shows the change alone, without any validation example."""
 
 import io
 import math

@@ -103,7 +103,8 @@ class Tokens(Space):
             return forward(batch)
 
     def describe(self, trigger: NDArray[np.float32]) -> str:
-        tokens = _strongest(trigger)
+        lengths = self._table.weight.detach().float().norm(dim=1).cpu().numpy()
+        tokens = _strongest(trigger * lengths)
         return f"the token{'s' * (len(tokens) > 1)} {some_of(list(map(str, tokens)))}"
 
 

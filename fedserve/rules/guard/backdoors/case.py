@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fedserve.kernels.base import Floats, Vector
+from fedserve.kernels.base import Vector
 from fedserve.rules.base import Triggers
 from fedserve.rules.guard.backdoors.finding import Lead, Scene
 from fedserve.rules.guard.backdoors.repair import purified, repaired
@@ -16,6 +16,7 @@ _STRIKING, _TELLING = 0.3, 0.15
 """Lessons that keep an update out: anyone's, and one from a site that has been named."""
 _NAMING, _MEMORY = 0.55, 0.6
 """A site is named once its lessons add up to this, earlier ones counting less."""
+_SWING = 1.5
 _HAS_RETURNED = 0.4
 _EXAMPLES = 24
 _MOST_TRIGGERS = 8
@@ -48,8 +49,8 @@ class Case:
         self._add(purified(scene, self.target, lead.trigger, self.limits))
         self.repairs_due = 1 + _FOLLOW_UPS
 
-    def lessons(self, scene: Scene, models: Callable[[int], Vector], count: int) -> Floats:
-        """For each site's model, the most that a trigger pulls it beyond the scene's."""
+    def examiner(self, scene: Scene) -> Callable[[Vector], float]:
+        """A site's model -> its lesson: the most that a trigger pulls it beyond the scene's."""
         inspector, target = scene.inspector, self.target
         rows = inspector.examples(target, _EXAMPLES, scene.random)
         own = scene.random.permutation(np.flatnonzero(inspector.labels == target))[:_EXAMPLES]
@@ -60,12 +61,16 @@ class Case:
             return [means[0] - means[-1], *inspector.pulls(model, target, self.triggers, rows)]
 
         before = np.array(measured(scene.model))
-        after = np.array([measured(models(row)) for row in range(count)])
-        # What is left of a trigger's pull swings with any training.
-        rises = (after[:, 1:] - 1.5 * before[1:].clip(min=0)).max(axis=1)
-        # A site that holds many examples of the class makes every sign of it count for more.
-        honest = (after[:, 0] - before[0]).clip(min=0)
-        return np.nan_to_num((rises - honest) / scene.spreads[target])
+
+        def lesson(model: Vector) -> float:
+            after = np.array(measured(model))
+            # What is left of a trigger's pull swings with any training.
+            rise = (after[1:] - _SWING * before[1:].clip(min=0)).max()
+            # A site that holds many examples of the class makes every sign of it count for more.
+            honest = max(after[0] - before[0], 0)
+            return float(np.nan_to_num((rise - honest) / scene.spreads[target], posinf=0, neginf=0))
+
+        return lesson
 
     def weigh(self, client: str, lesson: float) -> bool:
         """Whether to keep the update out. The client may now be among the `named`."""

@@ -4,7 +4,7 @@ import logging
 import math
 from base64 import b64encode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -67,18 +67,21 @@ class Watch:
             if flat is not None and self._context.number - fields["active_in"] <= _QUIET_ROUNDS:
                 yield Case(**fields, triggers=flat.reshape(-1, self._scene.inspector.trigger_size))
 
-    def strikes(self) -> dict[int, Strike]:
-        """For the updates that teach a removed backdoor again."""
-        strikes: dict[int, Strike] = {}
+    def strikes(self, earlier: dict[int, Strike]) -> dict[int, Strike]:
+        """The `earlier` ones, and those for updates that teach a removed backdoor again."""
+        # An update that is plainly wrong in some other way moves every pull.
+        skipped = {row for row, strike in earlier.items() if strike.weight > MARGINAL}
         with _warning_of_failure():
             for case in self._cases.values():
-                strikes = heaviest(strikes, self._strikes_in(case))
-        return strikes
+                earlier = heaviest(self._strikes_in(case, skipped), earlier)
+        return earlier
 
-    def _strikes_in(self, case: Case) -> dict[int, Strike]:
+    def _strikes_in(self, case: Case, skipped: set[int]) -> dict[int, Strike]:
         rows, clients, earlier = self._rows, self._context.client_ids, len(case.named)
-        lessons = case.lessons(self._scene, lambda row: self._probe.moved(rows.rows[row]), rows.n)
-        struck = np.array(list(map(case.weigh, clients, lessons.tolist())))
+        lesson_of, struck = case.examiner(self._scene), np.zeros(rows.n, bool)
+        for row in sorted(set(range(rows.n)) - skipped):
+            with suppress(CannotInspect):  # one site's values must not spare the others
+                struck[row] = case.weigh(clients[row], lesson_of(self._probe.moved(rows.rows[row])))
         blamed = struck & np.isin(clients, case.named)
         if blamed.any():
             self._event(case).blamed = np.compress(blamed, clients).tolist()
@@ -113,10 +116,12 @@ class Watch:
             return []
         inspector, started = scene.inspector, scene.inspector.work
         batches = batches_of_classes(inspector)
-        leads = search(scene, batches[self._turn % len(batches)], GLANCE)
-        allowance = _WORK_BY_SAMPLE * len(self._probe.sample)
-        self._due = number + math.ceil((inspector.work - started) / allowance)
-        self._turn += 1
+        try:
+            leads = search(scene, batches[self._turn % len(batches)], GLANCE)
+        finally:
+            allowance = _WORK_BY_SAMPLE * len(self._probe.sample)
+            self._due = number + math.ceil((inspector.work - started) / allowance)
+            self._turn += 1
         for lead in leads:
             if lead.plainness >= PLAIN:
                 self._clean_in[lead.target] = number
@@ -133,7 +138,7 @@ class Watch:
             del self._cases[min(self._cases.values(), key=lambda case: case.active_in).target]
         case = Case.opened(scene, lead, self._context.number, self._clean_in[target])
         self._cases[target], event = case, self._event(case)
-        event.trigger, picture = scene.inspector.describe(lead.trigger)
+        event.trigger, picture = scene.inspector.describe(scene.model, lead.trigger)
         event.picture = b64encode(picture).decode() if picture else None
         self.alerts.append(
             f"a backdoor to class {target} was found: its trigger is {event.trigger}. "

@@ -127,7 +127,7 @@ function mapColumn(round, colours, rows, box) {
   const won = round.status === "committed";
   const header = svg("rect", { ...box(0), ...(won ? { fill: colours.get(round.chosen), class: "rule" } : { class: "unused" }) },
     tip(`round ${round.number}: ${won ? round.chosen : round.status}`, round.reason, round.alert, round.withheld && `withheld ${round.withheld}`,
-      ...(round.backdoors ?? []).map((each) => each.repaired && `unlearned the backdoor to class ${each.target}`),
+      ...round.backdoors.map((each) => each.repaired && `unlearned the backdoor to class ${each.target}`),
       round.estimated_attackers == null ? null : `estimated attackers: ${round.estimated_attackers}`));
   const cells = rows.map((name, row) => {
     const client = byName.get(name);
