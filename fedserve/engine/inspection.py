@@ -69,7 +69,7 @@ def inspect_model(
         for classes in batches_of_classes(inspector)
         for lead in _typical_leads(scene, classes)
     }
-    cases = [Case.opened(scene, lead, 0, 0) for lead in leads.values() if lead.stands_out]
+    cases = [Case.of(scene, lead) for lead in leads.values() if lead.stands_out]
     result = Inspection(
         {target: leads[target].plainness for target in sorted(leads)},
         [_finding(scene, leads[case.target], case) for case in cases],

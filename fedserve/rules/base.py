@@ -99,6 +99,11 @@ class Inspector(Protocol):
     def pulls(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
         """How much each trigger raises the class's score."""
 
+    def pull_gradient(
+        self, model: Vector, target: int, triggers: Triggers, rows: Indices, own: Indices
+    ) -> Vector:
+        """By the parameters: of the mean score with the triggers, less that of `own` examples."""
+
     def rates(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
         """The share of the examples that get the class: as they are, and with each trigger."""
 

@@ -81,7 +81,7 @@ class Guard(Rule):
         watch = None
         with suppress(CannotInspect):
             watch = Watch(self._inspector(context.validator), context, probe, first, rows)
-            strikes = watch.strikes(strikes)
+            strikes = watch.strikes(strikes, accused)
         harms, spreads = survey.harms * shrink, survey.effects.spread * shrink
 
         def judge() -> tuple[list[Record], dict[int, str]]:

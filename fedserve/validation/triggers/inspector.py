@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer
 from fedserve.validation.triggers.search import Contrast, smallest_triggers
 from fedserve.validation.triggers.spaces import possible_spaces
-from fedserve.validation.triggers.subject import Subject, each_on_all
+from fedserve.validation.triggers.subject import Marked, Subject, each_on_all
 from fedserve.validation.triggers.training import trained_witness, unlearned
 
 Triggers = NDArray[np.float32]
@@ -103,6 +104,22 @@ class TriggerInspector:
     def pulls(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
         means = self._scores(model, triggers, rows)[:, :, target].mean(1)
         return means[1:] - means[0]
+
+    def pull_gradient(
+        self, model: Vector, target: int, triggers: Triggers, rows: Indices, own: Indices
+    ) -> Vector:
+        subject, scorer = self._subject, self._scorer
+        with self._working():
+            subject.load(model)
+            mix = subject.tensor(np.eye(len(triggers))[np.arange(len(rows)) % len(triggers)])
+            plain = own if len(own) else rows
+            sides = (Marked(rows, mix, subject.tensor(triggers)), len(rows)), (plain, -len(plain))
+            parts = [
+                scorer.flat_gradient(scores[:, target].sum() / count)
+                for examples, count in sides
+                for _, scores in subject.batches(examples)
+            ]
+            return scorer.backend.from_torch(reduce(torch.add, parts).nan_to_num_(0, 0, 0))
 
     def rates(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
         return (self._scores(model, triggers, rows).argmax(2) == target).mean(1)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from fedserve.kernels.base import Vector
+from fedserve.kernels.base import Floats, UpdateMatrix, Vector
 from fedserve.rules.base import Triggers
 from fedserve.rules.guard.backdoors.finding import Lead, Scene
 from fedserve.rules.guard.backdoors.repair import purified, repaired
@@ -29,48 +30,25 @@ class Case:
     """Plain JSON values, but for `triggers`."""
 
     target: int
-    found_in: int
-    last_clean_round: int
     limits: list[float]
     triggers: Triggers
     """Sparse and dense ones in turn. The first two stay, and later ones make room for newer."""
     active_in: int
+    found_in: int = 0
+    last_clean_round: int = 0
     repairs_due: int = 1 + _FOLLOW_UPS
     named: list[str] = field(default_factory=list)
     suspicion: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def opened(cls, scene: Scene, lead: Lead, number: int, last_clean_round: int) -> Self:
+    def of(cls, scene: Scene, lead: Lead, number: int = 0) -> Self:
         triggers = purified(scene, lead.target, lead.trigger, lead.limits)
-        return cls(lead.target, number, last_clean_round, list(lead.limits), triggers, number)
+        return cls(lead.target, lead.limits, triggers, number)
 
     def reopen(self, scene: Scene, lead: Lead) -> None:
         """The search finds it again, or another trigger for the same class."""
         self._add(purified(scene, self.target, lead.trigger, self.limits))
         self.repairs_due = 1 + _FOLLOW_UPS
-
-    def examiner(self, scene: Scene) -> Callable[[Vector], float]:
-        """A site's model -> its lesson: the most that a trigger pulls it beyond the scene's."""
-        inspector, target = scene.inspector, self.target
-        rows = inspector.examples(target, _EXAMPLES, scene.random)
-        own = scene.random.permutation(np.flatnonzero(inspector.labels == target))[:_EXAMPLES]
-
-        def measured(model: Vector) -> list[float]:
-            """How far the class's own examples stand out, and then each trigger's pull."""
-            means = [inspector.mean_score(model, target, each) for each in (own, rows) if len(each)]
-            return [means[0] - means[-1], *inspector.pulls(model, target, self.triggers, rows)]
-
-        before = np.array(measured(scene.model))
-
-        def lesson(model: Vector) -> float:
-            after = np.array(measured(model))
-            # What is left of a trigger's pull swings with any training.
-            rise = (after[1:] - _SWING * before[1:].clip(min=0)).max()
-            # A site that holds many examples of the class makes every sign of it count for more.
-            honest = max(after[0] - before[0], 0)
-            return float(np.nan_to_num((rise - honest) / scene.spreads[target], posinf=0, neginf=0))
-
-        return lesson
 
     def weigh(self, client: str, lesson: float) -> bool:
         """Whether to keep the update out. The client may now be among the `named`."""
@@ -104,3 +82,46 @@ class Case:
     def _add(self, pair: Triggers) -> None:
         later = np.concatenate([self.triggers[2:], pair])
         self.triggers = np.concatenate([self.triggers[:2], later[2 - _MOST_TRIGGERS :]])
+
+
+class Examination:
+    """Measures lessons: the most that a trigger pulls a site's model beyond the scene's."""
+
+    def __init__(self, scene: Scene, case: Case, swing: float = _SWING) -> None:
+        """`swing`: the factor by which any training may raise a pull that is there already."""
+        self._scene, self._target, self._triggers, self._swing = (
+            scene,
+            case.target,
+            case.triggers,
+            swing,
+        )
+        self._others = scene.inspector.examples(case.target, _EXAMPLES, scene.random)
+        own = np.flatnonzero(scene.inspector.labels == case.target)
+        self._own = scene.random.permutation(own)[:_EXAMPLES]
+
+    def lesson(self, model: Vector) -> float:
+        before, after = self._before, self._measured(model)
+        rise = (after[1:] - self._swing * before[1:].clip(min=0)).max()
+        # A site that holds many examples of the class makes every sign of it count for more.
+        honest = max(after[0] - before[0], 0)
+        lesson = (rise - honest) / self._scene.spreads[self._target]
+        return float(np.nan_to_num(lesson, posinf=0, neginf=0))
+
+    def slopes(self, updates: UpdateMatrix) -> Floats:
+        """Rough lessons for all updates, from one gradient."""
+        scene = self._scene
+        gradient = scene.inspector.pull_gradient(
+            scene.model, self._target, self._triggers, self._others, self._own
+        )
+        return updates.matvec(gradient) / scene.spreads[self._target]
+
+    @cached_property
+    def _before(self) -> Floats:
+        return self._measured(self._scene.model)
+
+    def _measured(self, model: Vector) -> Floats:
+        """How far the class's own examples stand out, and then each trigger's pull."""
+        inspector, target, samples = self._scene.inspector, self._target, (self._own, self._others)
+        means = [inspector.mean_score(model, target, rows) for rows in samples if len(rows)]
+        pulls = inspector.pulls(model, target, self._triggers, self._others)
+        return np.append(means[0] - means[-1], pulls)

@@ -24,8 +24,8 @@ _PULL_EXAMPLES = 24
 _SHARING_WEIGHT = 0.4
 _ONE_RIVAL = 0.8
 """With two classes there is no median to go by, so the bounds on `plainness` shrink by this."""
-PLAIN = 0.75
-"""A `size` or `plainness` from here on is no sign of anything."""
+PLAIN, _ORDINARY_SIZE = 0.85, 0.75
+"""A `plainness` or a `size` from here on is no sign of anything."""
 _LEAST_SHARED = 0.2
 _WITNESS_STEPS_TO_GO = 4
 """At full pace, the witness moves each weight as far in this many steps as the run has."""
@@ -130,9 +130,11 @@ def search(scene: Scene, classes: Indices, effort: Effort) -> list[Lead]:
     limits = np.transpose([_medians_of_others(radii), _medians_of_others(lengths)]).tolist()
     bound = effort.bound * (_ONE_RIVAL if len(classes) == 2 else 1)
     sharings: list[float | None] = [None] * len(classes)
-    if sizes.min() < PLAIN:  # the witness costs as much as the search
+    if sizes.min() < _ORDINARY_SIZE:  # the witness costs as much as the search
         parts = np.ones(len(classes))
-        for index in np.flatnonzero((sizes < PLAIN) | (np.arange(len(classes)) < COMPARED)):
+        for index in np.flatnonzero(
+            (sizes < _ORDINARY_SIZE) | (np.arange(len(classes)) < COMPARED)
+        ):
             parts[index] = _shared_part(scene, int(classes[index]), triggers[index])
         sharings = (parts / _medians_of_others(parts).clip(_LEAST_SHARED, 1)).tolist()
     found = zip(classes.tolist(), triggers, sizes.tolist(), sharings, limits, strict=True)

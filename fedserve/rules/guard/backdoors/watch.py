@@ -1,7 +1,6 @@
 """A round's work against backdoors: blame before the updates are mixed, search and repair after."""
 
 import logging
-import math
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,10 +11,10 @@ import numpy as np
 
 from fedserve.errors import CannotInspect
 from fedserve.history import Backdoor
-from fedserve.kernels.base import UpdateMatrix, Vector
+from fedserve.kernels.base import Mask, UpdateMatrix, Vector
 from fedserve.names import some_of
-from fedserve.rules.base import Inspector, RoundContext
-from fedserve.rules.guard.backdoors.case import Case
+from fedserve.rules.base import Inspector, RoundContext, Triggers
+from fedserve.rules.guard.backdoors.case import Case, Examination
 from fedserve.rules.guard.backdoors.finding import (
     CLOSE_LOOK,
     GLANCE,
@@ -26,6 +25,7 @@ from fedserve.rules.guard.backdoors.finding import (
     search,
     with_commonest,
 )
+from fedserve.rules.guard.backdoors.hunch import Hunch, can_be_settled
 from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, Strike, heaviest
 from fedserve.rules.guard.probe import Probe
 
@@ -36,6 +36,7 @@ _WORK_BY_SAMPLE = 3.6
 """A round's allowance, in passes over the probes' sample. The rest of guard takes about five."""
 _QUIET_ROUNDS = 50
 _MOST_CASES = 10
+_HUNCH_KEY = "guard/triggers/hunch"
 
 
 class Watch:
@@ -55,30 +56,45 @@ class Watch:
         stored = context.notes.get("backdoors", {})
         self._due, self._turn = stored.get("due", _FIRST_SEARCH), stored.get("turn", 0)
         self._clean_in: list[int] = stored.get("clean_in", [0] * inspector.classes)
-        self._cases = {case.target: case for case in self._recalled(stored.get("cases", []))}
-        self._stored_triggers = {target: case.triggers for target, case in self._cases.items()}
+        self._allowance = _WORK_BY_SAMPLE * len(probe.sample)
+        self._stored_triggers: dict[str, Triggers] = {}
+        recalled = (self._recalled(each, _key(each["target"])) for each in stored.get("cases", []))
+        self._cases = {case.target: case for case in recalled if case}
+        case = self._recalled(stored.get("hunch"), _HUNCH_KEY)
+        self._hunch = Hunch(case, stored["sightings"]) if case else None
         self._events: dict[int, Backdoor] = {}
         self.alerts: list[str] = []
 
-    def _recalled(self, cases: list[dict[str, Any]]) -> Iterator[Case]:
+    def _recalled(self, fields: dict[str, Any] | None, key: str) -> Case | None:
         """Notes outlast a round that is abandoned, and vectors do not."""
-        for fields in cases:
-            flat = self._context.vectors.get(_key(fields["target"]))
-            if flat is not None and self._context.number - fields["active_in"] <= _QUIET_ROUNDS:
-                yield Case(**fields, triggers=flat.reshape(-1, self._scene.inspector.trigger_size))
+        if not fields or self._context.number - fields["active_in"] > _QUIET_ROUNDS:
+            return None
+        if (flat := self._context.vectors.get(key)) is None:
+            return None
+        triggers = self._stored_triggers[key] = flat.reshape(-1, self._scene.inspector.trigger_size)
+        return Case(**fields, triggers=triggers)
 
-    def strikes(self, earlier: dict[int, Strike]) -> dict[int, Strike]:
+    def strikes(self, earlier: dict[int, Strike], accused: Mask) -> dict[int, Strike]:
         """The `earlier` ones, and those for updates that teach a removed backdoor again."""
         # An update that is plainly wrong in some other way moves every pull.
         skipped = {row for row, strike in earlier.items() if strike.weight > MARGINAL}
         with _warning_of_failure():
             for case in self._cases.values():
                 earlier = heaviest(self._strikes_in(case, skipped), earlier)
+            self._follow_hunch(
+                [row for row in np.flatnonzero(~accused).tolist() if row not in earlier]
+            )
         return earlier
+
+    def _follow_hunch(self, eligible: list[int]) -> None:
+        hunch, scene, started = self._hunch, self._scene, self._scene.inspector.work
+        if hunch and hunch.is_confirmed_by(scene, self._rows, eligible, self._probe.moved):
+            self._report(scene, hunch.case, hunch.case.triggers[0])
+        self._due += min((scene.inspector.work - started) / self._allowance, 0.5)
 
     def _strikes_in(self, case: Case, skipped: set[int]) -> dict[int, Strike]:
         rows, clients, earlier = self._rows, self._context.client_ids, len(case.named)
-        lesson_of, struck = case.examiner(self._scene), np.zeros(rows.n, bool)
+        lesson_of, struck = Examination(self._scene, case).lesson, np.zeros(rows.n, bool)
         for row in sorted(set(range(rows.n)) - skipped):
             with suppress(CannotInspect):  # one site's values must not spare the others
                 struck[row] = case.weigh(clients[row], lesson_of(self._probe.moved(rows.rows[row])))
@@ -102,43 +118,57 @@ class Watch:
         """The same object, unless the model that it leads to needed repair."""
         scene = proposed = replace(self._scene, model=self._probe.moved(update))
         with _warning_of_failure():
-            for lead in self._findings(scene):
-                self._open(scene, lead)
+            if self._context.number >= self._due:
+                self._search(scene)
             for case in self._cases.values():
                 if case.needs_repair(scene):
                     scene = self._repaired(scene, case)
         return update if scene is proposed else scene.model - self._probe.model
 
-    def _findings(self, scene: Scene) -> list[Lead]:
+    def _search(self, scene: Scene) -> None:
         """As many rounds pass between searches as keep their cost below that of guard's probes."""
-        number = self._context.number
-        if number < self._due:
-            return []
         inspector, started = scene.inspector, scene.inspector.work
         batches = batches_of_classes(inspector)
         try:
             leads = search(scene, batches[self._turn % len(batches)], GLANCE)
+            self._note(scene, leads)
         finally:
-            allowance = _WORK_BY_SAMPLE * len(self._probe.sample)
-            self._due = number + math.ceil((inspector.work - started) / allowance)
+            self._due = self._context.number + (inspector.work - started) / self._allowance
             self._turn += 1
+        if suspects := [lead.target for lead in leads if lead.stands_out]:
+            for lead in search(scene, with_commonest(inspector, suspects), CLOSE_LOOK):
+                if lead.stands_out and lead.target in self._cases:
+                    self._cases[lead.target].reopen(scene, lead)
+                elif lead.stands_out and lead.target in suspects:
+                    self._report(scene, Case.of(scene, lead, self._context.number), lead.trigger)
+
+    def _note(self, scene: Scene, leads: list[Lead]) -> None:
+        """The least plain class becomes the hunch, unless the present one has been sighted."""
+        number, hunch = self._context.number, self._hunch
         for lead in leads:
             if lead.plainness >= PLAIN:
                 self._clean_in[lead.target] = number
-        if not (suspects := [lead.target for lead in leads if lead.stands_out]):
-            return []
-        leads = search(scene, with_commonest(inspector, suspects), CLOSE_LOOK)
-        return [lead for lead in leads if lead.target in suspects and lead.stands_out]
+        doubtful = [x for x in leads if x.plainness < PLAIN and x.target not in self._cases]
+        if hunch and hunch.sightings and number - hunch.case.active_in < _QUIET_ROUNDS / 4:
+            return
+        least = min(doubtful, key=lambda lead: lead.plainness, default=None)
+        self._hunch = None
+        if least and can_be_settled(scene, self._rows):
+            self._hunch = Hunch(Case.of(scene, least, number))
 
-    def _open(self, scene: Scene, lead: Lead) -> None:
-        target = lead.target
-        if target in self._cases:
-            return self._cases[target].reopen(scene, lead)
+    def _report(self, scene: Scene, case: Case, trigger: Triggers) -> None:
+        target, number = case.target, self._context.number
         if len(self._cases) >= _MOST_CASES:
             del self._cases[min(self._cases.values(), key=lambda case: case.active_in).target]
-        case = Case.opened(scene, lead, self._context.number, self._clean_in[target])
+        if self._hunch and self._hunch.case.target == target:
+            self._hunch = None
+        case.found_in, case.active_in, case.last_clean_round = (
+            number,
+            number,
+            self._clean_in[target],
+        )
         self._cases[target], event = case, self._event(case)
-        event.trigger, picture = scene.inspector.describe(scene.model, lead.trigger)
+        event.trigger, picture = scene.inspector.describe(scene.model, trigger)
         event.picture = b64encode(picture).decode() if picture else None
         self.alerts.append(
             f"a backdoor to class {target} was found: its trigger is {event.trigger}. "
@@ -166,12 +196,19 @@ class Watch:
 
     def stored(self) -> dict[str, Any]:
         """For the notes. Triggers that have changed go to the rule's vectors."""
-        cases = []
-        for target, case in self._cases.items():
-            cases.append({key: value for key, value in vars(case).items() if key != "triggers"})
-            if case.triggers is not self._stored_triggers.get(target):
-                self._context.vectors[_key(target)] = case.triggers.reshape(-1)
-        return {"due": self._due, "turn": self._turn, "clean_in": self._clean_in, "cases": cases}
+        return {
+            "due": self._due,
+            "turn": self._turn,
+            "clean_in": self._clean_in,
+            "cases": [self._stored(case, _key(target)) for target, case in self._cases.items()],
+            "hunch": self._hunch and self._stored(self._hunch.case, _HUNCH_KEY),
+            "sightings": self._hunch.sightings if self._hunch else 0,
+        }
+
+    def _stored(self, case: Case, key: str) -> dict[str, Any]:
+        if case.triggers is not self._stored_triggers.get(key):
+            self._context.vectors[key] = case.triggers.reshape(-1)
+        return {name: value for name, value in vars(case).items() if name != "triggers"}
 
 
 def _key(target: int) -> str:
