@@ -34,7 +34,7 @@ log = logging.getLogger("fedserve")
 _FIRST_SEARCH = 3
 _WORK_BY_SAMPLE = 3.6
 """A round's allowance, in passes over the probes' sample. The rest of guard takes about five."""
-_QUIET_ROUNDS = 50
+_QUIET_ROUNDS, _HUNCH_ROUNDS = 50, 13
 _MOST_CASES = 10
 _HUNCH_KEY = "guard/triggers/hunch"
 
@@ -95,7 +95,7 @@ class Watch:
     def _strikes_in(self, case: Case, skipped: set[int]) -> dict[int, Strike]:
         rows, clients, earlier = self._rows, self._context.client_ids, len(case.named)
         lesson_of, struck = Examination(self._scene, case).lesson, np.zeros(rows.n, bool)
-        for row in sorted(set(range(rows.n)) - skipped):
+        for row in (x for x in range(rows.n) if x not in skipped or clients[x] in case.named):
             with suppress(CannotInspect):  # one site's values must not spare the others
                 struck[row] = case.weigh(clients[row], lesson_of(self._probe.moved(rows.rows[row])))
         blamed = struck & np.isin(clients, case.named)
@@ -149,7 +149,7 @@ class Watch:
             if lead.plainness >= PLAIN:
                 self._clean_in[lead.target] = number
         doubtful = [x for x in leads if x.plainness < PLAIN and x.target not in self._cases]
-        if hunch and hunch.sightings and number - hunch.case.active_in < _QUIET_ROUNDS / 4:
+        if hunch and hunch.sightings and number - hunch.case.active_in < _HUNCH_ROUNDS:
             return
         least = min(doubtful, key=lambda lead: lead.plainness, default=None)
         self._hunch = None
@@ -162,11 +162,8 @@ class Watch:
             del self._cases[min(self._cases.values(), key=lambda case: case.active_in).target]
         if self._hunch and self._hunch.case.target == target:
             self._hunch = None
-        case.found_in, case.active_in, case.last_clean_round = (
-            number,
-            number,
-            self._clean_in[target],
-        )
+        case.found_in = case.active_in = number
+        case.last_clean_round = self._clean_in[target]
         self._cases[target], event = case, self._event(case)
         event.trigger, picture = scene.inspector.describe(scene.model, trigger)
         event.picture = b64encode(picture).decode() if picture else None

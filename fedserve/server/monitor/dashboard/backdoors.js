@@ -6,14 +6,14 @@ function picture(backdoor) {
   if (!backdoor.picture) return null;
   return html("figure", {},
     html("img", { src: `data:image/png;base64,${backdoor.picture}`, alt: `The trigger: ${backdoor.trigger}` }),
-    html("figcaption", {}, "lighter: raised; darker: lowered"));
+    html("figcaption", {}, "lighter: input raised"));
 }
 
 function card(backdoor) {
   const more = backdoor.blamed_count - backdoor.blamed.length;
   const facts = [
     ["Found in", `round ${backdoor.found_in}`],
-    ["Last round with no sign of it", backdoor.last_clean_round || "the initial model"],
+    ["Last round with no sign of it", backdoor.last_clean_round ? `round ${backdoor.last_clean_round}` : "the initial model"],
     ["Trigger", backdoor.trigger ?? "see the record of that round"],
     ["Last repaired in", backdoor.repaired_in == null ? "not repaired" : `round ${backdoor.repaired_in}`],
     ["Taught by", backdoor.blamed.length ? backdoor.blamed.join(", ") + (more ? ` and ${more} more` : "") : "no site is known yet"],
