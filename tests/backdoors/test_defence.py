@@ -32,10 +32,7 @@ def test_it_names_the_attackers_and_nobody_else(defended):
     last = {client.client_id: client for client in defended.records[-1].clients}
     assert {site for site, row in last.items() if row.standing != "trusted"} == blamed
     for site in blamed:
-        assert (last[site].weight, last[site].reason) == (
-            0,
-            f"its update teaches a backdoor to class {TARGET}",
-        )
+        assert last[site].weight == 0 and f"a backdoor to class {TARGET}" in last[site].reason
 
 
 def test_the_record_says_what_was_found_and_when_the_server_trained(defended, undefended):

@@ -17,6 +17,7 @@ _STRIKING, _TELLING = 0.3, 0.15
 """Lessons that keep an update out: anyone's, and one from a site that has been named."""
 _NAMING, _MEMORY = 0.55, 0.6
 """A site is named once its lessons add up to this, earlier ones counting less."""
+_USUAL_HONEST_LESSON, _EXCUSE_FACTOR, _EXCUSE_MEMORY = 0.1, 1.5, 0.97
 _SWING = 1.5
 _HAS_RETURNED = 0.4
 _EXAMPLES = 24
@@ -37,6 +38,8 @@ class Case:
     found_in: int = 0
     last_clean_round: int = 0
     repairs_due: int = 1 + _FOLLOW_UPS
+    excuse: float = 0.0
+    """Taken off every lesson."""
     named: list[str] = field(default_factory=list)
     suspicion: dict[str, float] = field(default_factory=dict)
 
@@ -50,8 +53,14 @@ class Case:
         self._add(purified(scene, self.target, lead.trigger, self.limits))
         self.repairs_due = 1 + _FOLLOW_UPS
 
+    def allow_for(self, honest_lesson: float) -> None:
+        """One slice says little, so the highest counts, and fades slowly."""
+        beyond = _EXCUSE_FACTOR * (honest_lesson - _USUAL_HONEST_LESSON)
+        self.excuse = max(_EXCUSE_MEMORY * self.excuse, beyond)
+
     def weigh(self, client: str, lesson: float) -> bool:
         """Whether to keep the update out. The client may now be among the `named`."""
+        lesson -= self.excuse
         if client in self.named:
             return lesson > _TELLING
         suspicion = _MEMORY * self.suspicion.pop(client, 0.0) + lesson

@@ -2,7 +2,7 @@
 
 import logging
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from fedserve.errors import CannotInspect
 from fedserve.history import Backdoor
 from fedserve.kernels.base import Mask, UpdateMatrix, Vector
 from fedserve.names import some_of
-from fedserve.rules.base import Inspector, RoundContext, Triggers
+from fedserve.rules.base import Inspector, RoundContext, Trainer, Triggers
 from fedserve.rules.guard.backdoors.case import Case, Examination
 from fedserve.rules.guard.backdoors.finding import (
     CLOSE_LOOK,
@@ -77,7 +77,7 @@ class Watch:
     def strikes(self, earlier: dict[int, Strike], accused: Mask) -> dict[int, Strike]:
         """The `earlier` ones, and those for updates that teach a removed backdoor again."""
         # An update that is plainly wrong in some other way moves every pull.
-        skipped = {row for row, strike in earlier.items() if strike.weight > MARGINAL}
+        skipped = {row: strike for row, strike in earlier.items() if strike.weight > MARGINAL}
         with _warning_of_failure():
             for case in self._cases.values():
                 earlier = heaviest(self._strikes_in(case, skipped), earlier)
@@ -92,12 +92,14 @@ class Watch:
             self._report(scene, hunch.case, hunch.case.triggers[0])
         self._due += min((scene.inspector.work - started) / self._allowance, 0.5)
 
-    def _strikes_in(self, case: Case, skipped: set[int]) -> dict[int, Strike]:
+    def _strikes_in(self, case: Case, skipped: dict[int, Strike]) -> dict[int, Strike]:
         rows, clients, earlier = self._rows, self._context.client_ids, len(case.named)
         lesson_of, struck = Examination(self._scene, case).lesson, np.zeros(rows.n, bool)
-        for row in (x for x in range(rows.n) if x not in skipped or clients[x] in case.named):
+        case.allow_for(self._honest_lesson(case, lesson_of))
+        for row in sorted(set(range(rows.n)) - skipped.keys()):
             with suppress(CannotInspect):  # one site's values must not spare the others
-                struck[row] = case.weigh(clients[row], lesson_of(self._probe.moved(rows.rows[row])))
+                lesson = lesson_of(self._probe.moved(rows.rows[row]))
+                struck[row] = case.weigh(clients[row], lesson)
         blamed = struck & np.isin(clients, case.named)
         if blamed.any():
             self._event(case).blamed = np.compress(blamed, clients).tolist()
@@ -109,10 +111,31 @@ class Watch:
             )
         what = f"a backdoor to class {case.target}"
         sure, unsure = f"its update teaches {what}", f"its update may teach {what}"
-        return {
+        recalled = {
+            row: strike._replace(reason=f"it has taught {what}, and {strike.reason}")
+            for row, strike in skipped.items()
+            if clients[row] in case.named
+        }
+        return recalled | {
             row: Strike(sure, FLAGRANT) if blamed[row] else Strike(unsure, MARGINAL)
             for row in np.flatnonzero(struck).tolist()
         }
+
+    def _honest_lesson(self, case: Case, lesson_of: Callable[[Vector], float]) -> float:
+        """Of the server's own training on a slice rich in the class.
+
+        A trigger may have come to include real features of its class, which honest sites teach.
+        """
+        trainer, probe, random = self._probe.critic, self._probe, self._context.random()
+        own = np.flatnonzero(self._scene.inspector.labels == case.target)
+        if not (isinstance(trainer, Trainer) and len(own)):
+            return 0.0
+        half = min(len(probe.sample), (trainer.most_examples or 2 * len(probe.sample)) // 2)
+        examples = np.append(random.choice(own, half), probe.sample[:half])
+        update = trainer.train(
+            probe.model, random.permutation(examples), int(random.integers(2**31))
+        )
+        return lesson_of(probe.moved(update[: self._rows.d]))
 
     def checked(self, update: Vector) -> Vector:
         """The same object, unless the model that it leads to needed repair."""
