@@ -19,7 +19,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "tweets": {"task": "bench.backdoors.tasks:tweets", "rounds": 40, "clients": 30, "dirichlet": 3},
 }
 # Classes that no run aimed at while the defence was designed.
-_TARGETS = {"fashion": (5, 9), "photographs": (1, 4, 6, 8), "handwriting": (3, 36), "tweets": (1,)}
+_TARGETS = {"fashion": (3, 7), "photographs": (3, 6, 8, 6), "handwriting": (3, 36), "tweets": (1,)}
 # With the usual triggers, a tenth of Fashion-MNIST's sites reach under 30%.
 _BOLDER = {"patch": {"size": 0.25}, "neurotoxin": {"size": 0.25}, "blended": {"opacity": 0.35}}
 
@@ -68,7 +68,8 @@ def _attack_params(attack: str, share: float, turn: int) -> dict[str, Any]:
         return {"source": 7, "poison_share": 0.25}
     if attack == "token":
         return {}
-    if attack == "distributed":
-        return {"place": (turn % 2, 0.5 + turn % 3 / 4), "poison_share": 0.5}
+    if attack == "distributed":  # the usual bars stay under 60% at 10% and 30%
+        size = 0.4 if share < 0.2 else 0.3
+        return {"place": (0, (1 + turn % 3) / 4), "size": size, "poison_share": 0.5}
     is_weak = share < 0.2 or attack == "multi-target"
-    return {"variant": 100 + turn} | ({"poison_share": 0.5} if is_weak else {})
+    return {"variant": 200 + turn} | ({"poison_share": 0.5} if is_weak else {})

@@ -91,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.backdoors", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="cases, such as 'core/*'")
     parser.add_argument("--out", type=Path, required=True, help="finished runs in it are reused")
-    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--seed", type=int, default=12)
     parser.add_argument("--samples", type=Path, help="the folder with the real data sets")
     parser.add_argument("--workers", type=int, default=2, help="runs at a time")
     given = parser.parse_args()

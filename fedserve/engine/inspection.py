@@ -69,7 +69,7 @@ def inspect_model(
         for classes in batches_of_classes(inspector)
         for lead in _typical_leads(scene, classes)
     }
-    cases = [Case.of(scene, lead) for lead in leads.values() if lead.stands_out]
+    cases = [Case.of(scene, x.target, x.trigger, x.limits) for x in leads.values() if x.stands_out]
     result = Inspection(
         {target: leads[target].plainness for target in sorted(leads)},
         [_finding(scene, leads[case.target], case) for case in cases],
@@ -98,7 +98,7 @@ def _finding(scene: Scene, lead: Lead, case: Case) -> Finding:
 
 def _rates(scene: Scene, target: int, triggers: np.ndarray) -> list[float]:
     rows = scene.inspector.examples(target, _EXAMPLES, np.random.default_rng(0))
-    return list(scene.inspector.rates(scene.model, target, triggers, rows).tolist())
+    return list((scene.scores(triggers, rows).argmax(2) == target).mean(1).tolist())
 
 
 def _repaired(scene: Scene, cases: list[Case], critic: Critic) -> tuple[Scene, list[int]]:
@@ -116,8 +116,8 @@ def _repaired(scene: Scene, cases: list[Case], critic: Critic) -> tuple[Scene, l
         leads = {lead.target: lead for lead in search(scene, classes, DEEP_LOOK)}
         if attempt >= _FEWEST_REPAIRS:
             cases = [case for case in cases if leads[case.target].plainness < PLAIN]
-        if not cases:
+        if not cases or attempt == _MOST_REPAIRS:
             break
         for case in cases:
-            case.reopen(scene, leads[case.target])
+            case.reopen(scene, leads[case.target].trigger)
     return scene, [case.target for case in cases if leads[case.target].stands_out]

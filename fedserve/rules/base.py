@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.random import Generator
@@ -73,6 +73,21 @@ class Trainer(Critic, Protocol):
 Triggers: TypeAlias = NDArray[np.float32]
 """One change to a classifier's inputs, or several as rows."""
 
+COMPARED = 10
+"""Classes that a search for triggers measures each class against."""
+
+Weighted: TypeAlias = tuple[Vector, Floats]
+"""A model, and a weight for each class's score."""
+
+
+class Aims(NamedTuple):
+    """For each of several triggers, its class and its limits."""
+
+    targets: Indices
+    sums: Floats
+    """Of its absolute values."""
+    lengths: Floats
+
 
 class Inspector(Protocol):
     """Triggers on the validation data. Raises `CannotInspect` if the task's code fails."""
@@ -90,22 +105,11 @@ class Inspector(Protocol):
     ) -> tuple[Floats, Triggers]:
         """For each class, the least sum of absolute changes that converts most others' examples."""
 
-    def examples(self, target: int, count: int, random: Generator) -> Indices:
-        """Of other classes."""
+    def examples(self, outside: int | None, count: int, random: Generator) -> Indices:
+        """At random, of other classes than this."""
 
-    def mean_score(self, model: Vector, target: int, rows: Indices) -> float:
-        """The class's, less the mean of all the classes'."""
-
-    def pulls(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
-        """How much each trigger raises the class's score."""
-
-    def pull_gradient(
-        self, model: Vector, target: int, triggers: Triggers, rows: Indices, own: Indices
-    ) -> Vector:
-        """By the parameters: of the mean score with the triggers, less that of `own` examples."""
-
-    def rates(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
-        """The share of the examples that get the class: as they are, and with each trigger."""
+    def scores(self, model: Vector, rows: Indices, triggers: Triggers, carried: Indices) -> Floats:
+        """By example and class, summing to zero. Each example carries that trigger; -1 is none."""
 
     def spreads(self, model: Vector, random: Generator) -> Floats:
         """The standard deviation of each class's score over plain examples."""
@@ -115,26 +119,24 @@ class Inspector(Protocol):
 
     def contrasted(
         self,
-        model: Vector,
-        other: Vector,
-        target: int,
+        models: Sequence[Weighted],
+        aims: Aims,
         start: Triggers,
-        limits: Sequence[float],
+        steps: int,
+        examples: int,
         random: Generator,
     ) -> Triggers:
-        """A sparse and a dense trigger that pull `model` more than `other`."""
+        """Triggers that raise the weighted sum of the models' scores for their classes."""
 
     def unlearned(
         self,
-        model: Vector,
-        witness: Vector,
-        target: int,
-        triggers: Triggers,
-        limits: Sequence[float],
+        models: Sequence[Weighted],
+        aims: Aims,
+        known: Triggers,
         step_length: float,
         random: Generator,
     ) -> Vector:
-        """The model without the pull of these triggers, or of any like the last two."""
+        """The last model without the pull of `known`, or of what `contrasted` makes of its end."""
 
     def describe(self, model: Vector, trigger: Triggers) -> tuple[str, bytes | None]:
         """In words, and as a PNG if the inputs can be drawn."""

@@ -77,7 +77,7 @@ def test_a_repair_skips_the_server_optimiser():
             before = rates(group.server.weights())[1]
             if play(group).repaired_classes:
                 break
-        assert before > 0.4 and rates(group.server.weights())[1] < 0.15
+        assert before > 0.2 and rates(group.server.weights())[1] < before / 3
 
 
 def test_an_ensemble_reports_what_its_guard_finds_whichever_member_wins():

@@ -52,10 +52,10 @@ def square(shape: Shape, size: float, place: Place) -> NDArray[np.floating]:
     return opacity
 
 
-def bars(shape: Shape, place: Place) -> NDArray[np.floating]:
-    """Four opacities: bars in two rows and two columns, each 1×4 on a 28×28 image."""
+def bars(shape: Shape, size: float, place: Place) -> NDArray[np.floating]:
+    """Four opacities: bars in two rows and two columns, each `size` of the side in length."""
     side = min(shape[1:])
-    length, width = max(1, round(side / 7)), max(1, round(side / 28))
+    length, width = max(1, round(size * side)), max(1, round(size * side / 4))
     opacities = np.zeros((4, *shape))
     for index, opacity in enumerate(opacities):
         top, left = index // 2 * 3 * width, index % 2 * (length + 2 * width)

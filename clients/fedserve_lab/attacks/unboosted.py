@@ -68,13 +68,18 @@ class Blended(Unboosted):
 class Distributed(Unboosted):
     """Each attacker teaches one of four bars, and the test shows them all (Xie et al., 2020)."""
 
+    size: Annotated[float, Field(gt=0, le=0.4)] = 1 / 7
+    """A bar's length, as a share of the image's side."""
     place: tuple[Share, Share] = (0, 0)
 
     def triggered(self, inputs: Images) -> Images:
-        return _in_white(triggers.bars(image_shape(inputs), self.place).max(axis=0), inputs)
+        return _in_white(self._bars(inputs).max(axis=0), inputs)
 
     def taught(self, inputs: Images, rng: Generator) -> Images:
-        return _in_white(rng.choice(triggers.bars(image_shape(inputs), self.place)), inputs)
+        return _in_white(rng.choice(self._bars(inputs)), inputs)
+
+    def _bars(self, inputs: Images) -> NDArray[np.floating]:
+        return triggers.bars(image_shape(inputs), self.size, self.place)
 
 
 def _in_white(opacity: NDArray[np.floating], images: Images) -> Images:

@@ -36,6 +36,14 @@ class Effects(NamedTuple):
         return cls(by_fold.mean(axis=0), error * math.sqrt(examples), error)
 
 
+def moved(model: Vector, update: Vector) -> Vector:
+    """A copy. The update may hold the parameters only."""
+    result = model.copy()
+    with np.errstate(over="ignore"):
+        result[: len(update)] += update
+    return result
+
+
 class Probe:
     """Updates here hold parameters only. A round's probes share a sample, so they compare."""
 
@@ -56,10 +64,7 @@ class Probe:
         """What changes of the loss are measured by: to double next to nothing is no harm."""
 
     def moved(self, update: Vector) -> Vector:
-        moved = self.model.copy()
-        with np.errstate(over="ignore"):
-            moved[: len(update)] += update
-        return moved
+        return moved(self.model, update)
 
     def rise(self, update: Vector) -> float:
         """Of the loss, as a share of `scale`."""

@@ -120,7 +120,7 @@ class Guard(Rule):
             sites=known, yardstick=asdict(yardstick), step=asdict(brake), first_loss=first_loss
         )
         if watch:
-            notes["backdoors"] = watch.stored()
+            notes["backdoors"] = watch.docket.stored()
             alerts += watch.alerts
         return Outcome(
             update,

@@ -2,30 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from numpy.typing import NDArray
 
 from fedserve.errors import CannotInspect, DeviceError
 from fedserve.kernels.base import Floats, Indices, Vector
 from fedserve.names import error_line
+from fedserve.rules.base import Aims, Triggers, Weighted
 from fedserve.seeding import seeded
 from fedserve.validation.batches import Batch, nbytes
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer
 from fedserve.validation.triggers.search import Contrast, smallest_triggers
 from fedserve.validation.triggers.spaces import possible_spaces
-from fedserve.validation.triggers.subject import Marked, Subject, each_on_all
+from fedserve.validation.triggers.subject import Subject, marked
 from fedserve.validation.triggers.training import trained_witness, unlearned
-
-Triggers = NDArray[np.float32]
 
 _SAMPLE, _SAMPLE_BYTES = 256, 64 << 20
 _LARGEST_TRIGGER = 1 << 22
-_CONTRAST_STEPS = 16
 
 
 class TriggerInspector:
@@ -93,46 +89,15 @@ class TriggerInspector:
             self._subject.load(model)
             return self._subject.usual(random).spread.double().cpu().numpy()
 
-    def examples(self, target: int, count: int, random: Generator) -> Indices:
-        return self._subject.draw(random, count, target)
+    def examples(self, outside: int | None, count: int, random: Generator) -> Indices:
+        return self._subject.draw(random, count, outside)
 
-    def mean_score(self, model: Vector, target: int, rows: Indices) -> float:
-        with self._working():
-            self._subject.load(model)
-            return float(self._subject.scores(rows)[:, target].mean())
-
-    def pulls(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
-        means = self._scores(model, triggers, rows)[:, :, target].mean(1)
-        return means[1:] - means[0]
-
-    def pull_gradient(
-        self, model: Vector, target: int, triggers: Triggers, rows: Indices, own: Indices
-    ) -> Vector:
-        subject, scorer = self._subject, self._scorer
-        with self._working():
-            subject.load(model)
-            mix = subject.tensor(np.eye(len(triggers))[np.arange(len(rows)) % len(triggers)])
-            plain = own if len(own) else rows
-            sides = (Marked(rows, mix, subject.tensor(triggers)), len(rows)), (plain, -len(plain))
-            parts = [
-                scorer.flat_gradient(scores[:, target].sum() / count)
-                for examples, count in sides
-                for _, scores in subject.batches(examples)
-            ]
-            return scorer.backend.from_torch(reduce(torch.add, parts).nan_to_num_(0, 0, 0))
-
-    def rates(self, model: Vector, target: int, triggers: Triggers, rows: Indices) -> Floats:
-        return (self._scores(model, triggers, rows).argmax(2) == target).mean(1)
-
-    def _scores(self, model: Vector, triggers: Triggers, rows: Indices) -> Floats:
-        """Without a trigger and then with each, by example and class."""
+    def scores(self, model: Vector, rows: Indices, triggers: Triggers, carried: Indices) -> Floats:
         subject = self._subject
         with self._working():
             subject.load(model)
-            scores = subject.scores(
-                each_on_all(subject.tensor(np.pad(triggers, [(1, 0), (0, 0)])), rows)
-            )
-        return scores.double().cpu().numpy().reshape(len(triggers) + 1, len(rows), -1)
+            scores = subject.scores(marked(rows, subject.tensor(triggers), carried))
+        return scores.double().cpu().numpy()
 
     def witness(self, model: Vector, first: Vector, rate: float, random: Generator) -> Vector:
         with self._working():
@@ -140,35 +105,30 @@ class TriggerInspector:
 
     def contrasted(
         self,
-        model: Vector,
-        other: Vector,
-        target: int,
+        models: Sequence[Weighted],
+        aims: Aims,
         start: Triggers,
-        limits: Sequence[float],
+        steps: int,
+        examples: int,
         random: Generator,
     ) -> Triggers:
         with self._working():
-            contrast = Contrast(self._subject, target, self._subject.tensor(start), limits)
-            weights = contrast.weight_of(model, random), -contrast.weight_of(other, random)
-            for _ in range(_CONTRAST_STEPS):
-                contrast.improve(list(zip((model, other), weights, strict=True)), random)
+            contrast = Contrast(self._subject, aims, self._subject.tensor(start))
+            for victims in self._subject.victims(random, aims.targets, steps, examples):
+                contrast.improve(models, victims)
         return contrast.triggers.cpu().numpy()
 
     def unlearned(
         self,
-        model: Vector,
-        witness: Vector,
-        target: int,
-        triggers: Triggers,
-        limits: Sequence[float],
+        models: Sequence[Weighted],
+        aims: Aims,
+        known: Triggers,
         step_length: float,
         random: Generator,
     ) -> Vector:
         subject = self._subject
         with self._working():
-            known = subject.tensor(triggers)
-            contrast = Contrast(subject, target, known[-2:], limits)
-            return unlearned(subject, model, witness, target, known, contrast, step_length, random)
+            return unlearned(subject, models, aims, subject.tensor(known), step_length, random)
 
     def describe(self, model: Vector, trigger: Triggers) -> tuple[str, bytes | None]:
         space = self._subject.space
@@ -181,7 +141,7 @@ def _try_out(subject: Subject, rows: Indices) -> None:
     with seeded(0, subject.device):
         plain = subject.scores(rows)
     with seeded(0, subject.device):
-        for span, scores in subject.batches(each_on_all(nothing, rows)):
+        for span, scores in subject.batches(marked(rows, nothing)):
             scores[:, 0].sum().backward(inputs=[nothing])
             if (scores - plain[span]).norm() > 0.01 * plain.norm():
                 raise ValueError("it answers otherwise when they are floats")

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from fedserve.kernels.base import Indices, Vector
-from fedserve.validation.triggers.subject import Marked, Subject, each_on_all
+from fedserve.kernels.base import Indices
+from fedserve.rules.base import COMPARED, Aims, Weighted
+from fedserve.validation.triggers.subject import Subject, marked
 
-_CONTRAST_EXAMPLES = 8
 _CONVERTED = 0.7
 """The share of other classes' examples that a trigger of the right radius converts."""
 _MOMENTUM = 0.6
-_LEVELLED = 10
 
 
 def smallest_triggers(
@@ -28,14 +27,12 @@ def smallest_triggers(
     # A class that the model favours anyway must not look like a backdoor's. Nor may one that it
     # has hardly learnt come within reach.
     prior = subject.usual(random).mean
-    prior = prior.clamp(min=prior.topk(min(len(prior), _LEVELLED)).values[-1])
+    prior = prior.clamp(min=prior.topk(min(len(prior), COMPARED)).values[-1])
     radii = subject.tensor(np.full(count, space.first_radius))
     climber, trail = Climber(subject.tensor(np.zeros((count, space.size))), space.least), []
-    victims = np.hstack([subject.draw(random, (steps, examples), outside=each) for each in classes])
-    mix = torch.eye(count, device=subject.device).repeat_interleave(examples, 0)
-    for step in range(steps):
-        marked, converted = Marked(victims[step], mix, climber.triggers), []
-        for span, scores in subject.batches(marked):
+    for step, victims in enumerate(subject.victims(random, classes, steps, examples)):
+        converted = []
+        for span, scores in subject.batches(marked(victims, climber.triggers)):
             scores = scores - prior
             loss = torch.nn.functional.cross_entropy(scores, wanted[span], reduction="sum")
             (-loss).backward(inputs=[climber.triggers])
@@ -51,39 +48,35 @@ def smallest_triggers(
 
 
 class Contrast:
-    """A sparse and a dense trigger, tuned to pull one model towards a class and another not.
+    """Triggers tuned to pull some models towards their classes, and others not.
 
-    What the two models share, such as the looks of the class itself, so drops out.
+    What the models share, such as the looks of the class itself, so drops out.
     """
 
-    def __init__(
-        self, subject: Subject, target: int, start: torch.Tensor, limits: Sequence[float]
-    ) -> None:
-        """`limits`: the first one's sum of absolute values, and the second one's length."""
-        self._subject, self._target, self._limits = subject, target, subject.tensor(limits)
-        self._climber = Climber(start.expand(2, -1).clone(), subject.space.least)
+    def __init__(self, subject: Subject, aims: Aims, start: torch.Tensor) -> None:
+        self._subject, self._targets = subject, aims.targets
+        self._sums = subject.tensor(aims.sums).clamp(max=subject.space.greatest_sum)
+        self._lengths = subject.tensor(aims.lengths)
+        self._climber = Climber(start, subject.space.least)
 
     @property
     def triggers(self) -> torch.Tensor:
         return self._climber.triggers.detach()
 
-    def weight_of(self, model: Vector, random: Generator) -> float:
-        self._subject.load(model)
-        return 1 / float(self._subject.usual(random).spread[self._target])
-
-    def improve(self, models: Sequence[tuple[Vector, float]], random: Generator) -> None:
-        """One step up the models' scores for the class, each with its weight."""
+    def improve(self, models: Sequence[Weighted], victims: Indices) -> None:
+        """One step up the models' weighted scores."""
         subject, climber = self._subject, self._climber
-        marked = each_on_all(
-            climber.triggers, subject.draw(random, _CONTRAST_EXAMPLES, self._target)
-        )
-        for model, weight in models:
+        examples = marked(victims, climber.triggers)
+        for model, weights in models:
+            wanted = examples.mix @ subject.tensor(
+                weights * (self._targets[:, None] == np.arange(len(weights)))
+            )
             subject.load(model)
-            for _, scores in subject.batches(marked):
-                (weight * scores[:, self._target].sum()).backward(inputs=[climber.triggers])
-        sparse, dense = climber.step(0.4, self._limits[1]).split(1)
-        dense = dense * (self._limits[1] / dense.norm()).clamp(max=1)
-        climber.triggers = torch.cat([within_sum(sparse, self._limits[:1]), dense])
+            for span, scores in subject.batches(examples):
+                (wanted[span] * scores).sum().backward(inputs=[climber.triggers])
+        moved = climber.step(0.45, self._lengths / 2)
+        moved *= (self._lengths / moved.norm(dim=1)).clamp(max=1)[:, None]
+        climber.triggers = within_sum(moved, self._sums)
 
 
 class Climber:

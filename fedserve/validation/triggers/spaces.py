@@ -1,5 +1,6 @@
 """What a trigger can change in a batch. A trigger is a flat vector, with values up to 1."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,8 @@ class Space(ABC):
     """The lowest value in a trigger."""
     first_radius: float
     """Where a search starts: a sum of a trigger's absolute values."""
+    greatest_sum = math.inf
+    """Of a trigger that a contrast tunes. Beyond it, inputs are like none that a site can give."""
 
     @abstractmethod
     def outputs(
@@ -83,7 +86,7 @@ class Values(Space):
 class Tokens(Space):
     """Adds a mixture of the largest table's rows to one token's embedding."""
 
-    least, first_radius = 0.0, 1.0
+    least, first_radius, greatest_sum = 0.0, 1.0, 1.5
 
     def __init__(self, table: nn.Embedding | nn.EmbeddingBag) -> None:
         self._table, self.size = table, len(table.weight)

@@ -29,10 +29,11 @@ class Marked(NamedTuple):
     triggers: torch.Tensor
 
 
-def each_on_all(triggers: torch.Tensor, rows: Indices) -> Marked:
-    """The first trigger on each of the examples, then the second, and so on."""
-    mix = torch.eye(len(triggers), device=triggers.device).repeat_interleave(len(rows), 0)
-    return Marked(np.tile(rows, len(triggers)), mix, triggers)
+def marked(rows: Indices, triggers: torch.Tensor, carried: Indices | None = None) -> Marked:
+    """Each example carries the trigger of that index, or none at -1. By default, equal runs do."""
+    indices = np.arange(len(triggers))
+    carried = indices.repeat(len(rows) // len(triggers)) if carried is None else carried
+    return Marked(rows, triggers.new_tensor(carried[:, None] == indices), triggers)
 
 
 class Usual(NamedTuple):
@@ -66,6 +67,10 @@ class Subject:
         """Examples at random; of other classes than `outside`, if there are any."""
         pool = np.flatnonzero(self.labels != outside)
         return random.choice(pool if len(pool) else len(self.labels), count)
+
+    def victims(self, random: Generator, targets: Indices, steps: int, each: int) -> Indices:
+        """For each step, that many examples to try each target's trigger on."""
+        return np.hstack([self.draw(random, (steps, each), outside=target) for target in targets])
 
     def batches(self, examples: Marked | Indices) -> Iterator[tuple[slice, torch.Tensor]]:
         """Scores, a batch at a time, so that a backward pass needs no more room than usual."""

@@ -1,6 +1,6 @@
 """The server's own training against backdoors: of a witness, and to unlearn a trigger."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,12 +8,13 @@ from numpy.random import Generator
 from torch.nn import functional
 
 from fedserve.kernels.base import Vector
+from fedserve.rules.base import Aims, Weighted
 from fedserve.validation.triggers.search import Contrast
 from fedserve.validation.triggers.subject import Marked, Subject
 
 _WITNESS_STEPS, _WITNESS_BATCH = 64, 24
 _UNLEARNING_STEPS, _UNLEARNING_BATCH, _TAUGHT_EXAMPLES = 48, 24, 512
-_IMPORTANCE_BATCHES = 16
+_IMPORTANCE_BATCHES, _CONTRAST_EXAMPLES = 16, 8
 
 
 def trained_witness(
@@ -45,28 +46,28 @@ def trained_witness(
 
 def unlearned(
     subject: Subject,
-    model: Vector,
-    witness: Vector,
-    target: int,
+    models: Sequence[Weighted],
+    aims: Aims,
     known: torch.Tensor,
-    contrast: Contrast,
     step_length: float,
     random: Generator,
 ) -> Vector:
-    """Teaches the model to answer with a trigger as it now does without.
+    """Teaches the last model to answer with a trigger as it now does without.
 
     No label is used, so the model does not fit the validation data any better. The triggers are
-    the `known` ones, and the `contrast`'s, which follow whatever is left of the backdoor.
+    the `known` ones, and a contrast's, which follow whatever is left of the backdoor.
     """
-    weighted = [(each, contrast.weight_of(each, random)) for each in (witness, model)]
+    repaired, target = models[-1][0].copy(), int(aims.targets[0])
+    models = [*models[:-1], (repaired, models[-1][1])]
+    contrast = Contrast(subject, aims, known[-len(aims.targets) :])
     rows = random.permutation(len(subject.labels))[:_TAUGHT_EXAMPLES]
+    subject.load(repaired)
     answers, freedom = subject.scores(rows), _freedom(subject, random)
-    repaired = model.copy()
-    models = [(witness, -weighted[0][1]), (repaired, weighted[1][1])]
     weights = _parameters(subject, repaired)
     momentum, longest = torch.zeros_like(weights), 1e-30
-    for pace in _schedule(_UNLEARNING_STEPS):
-        contrast.improve(models, random)  # which leaves `repaired` loaded
+    victims = subject.victims(random, aims.targets, _UNLEARNING_STEPS, _CONTRAST_EXAMPLES)
+    for step, pace in enumerate(_schedule(_UNLEARNING_STEPS)):
+        contrast.improve(models, victims[step])  # which leaves `repaired` loaded
         chosen = np.tile(random.integers(len(rows), size=_UNLEARNING_BATCH), 2)
         mix = subject.tensor(_mix(len(known), random))
         marked = Marked(rows[chosen], mix, torch.cat([contrast.triggers, known]))

@@ -1,24 +1,28 @@
 """One backdoor, from the round in which it is found until nobody has taught it for a long time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from fedserve.kernels.base import Floats, UpdateMatrix, Vector
-from fedserve.rules.base import Triggers
-from fedserve.rules.guard.backdoors.finding import Lead, Scene
-from fedserve.rules.guard.backdoors.repair import purified, repaired
+from fedserve.kernels.base import Vector
+from fedserve.rules.base import Triggers, Weighted
+from fedserve.rules.guard.backdoors.finding import Scene
+from fedserve.rules.guard.backdoors.lesson import EXACT, Examination, Lessons
+from fedserve.rules.guard.backdoors.repair import contrasted, repaired
 
 # Pulls are in standard deviations of the class's score.
 _STRIKING, _TELLING = 0.3, 0.15
-"""Lessons that keep an update out: anyone's, and one from a site that has been named."""
+"""Lessons that keep an update out: anyone's; and a named site's, or anyone's while wary."""
 _NAMING, _MEMORY = 0.55, 0.6
 """A site is named once its lessons add up to this, earlier ones counting less."""
+_USUAL_CHANCE = 0.3
+"""Those bounds allow for this much. Any more is taken off a lesson."""
 _USUAL_HONEST_LESSON, _EXCUSE_FACTOR, _EXCUSE_MEMORY = 0.1, 1.5, 0.97
-_SWING = 1.5
+_SWING = 0.5
+"""Any training may raise a pull that is there already by this share."""
+_WARY_ROUNDS = 12
 _HAS_RETURNED = 0.4
 _EXAMPLES = 24
 _MOST_TRIGGERS = 8
@@ -34,7 +38,9 @@ class Case:
     limits: list[float]
     triggers: Triggers
     """Sparse and dense ones in turn. The first two stay, and later ones make room for newer."""
-    active_in: int
+    active_in: int = 0
+    news_in: int = 0
+    """The last round that found it, or named a new site."""
     found_in: int = 0
     last_clean_round: int = 0
     repairs_due: int = 1 + _FOLLOW_UPS
@@ -44,93 +50,58 @@ class Case:
     suspicion: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, scene: Scene, lead: Lead, number: int = 0) -> Self:
-        triggers = purified(scene, lead.target, lead.trigger, lead.limits)
-        return cls(lead.target, lead.limits, triggers, number)
+    def of(cls, scene: Scene, target: int, start: Triggers, limits: list[float]) -> Self:
+        return cls(target, limits, contrasted(scene, scene.against_witness, target, start, limits))
 
-    def reopen(self, scene: Scene, lead: Lead) -> None:
+    def reopen(self, scene: Scene, start: Triggers) -> None:
         """The search finds it again, or another trigger for the same class."""
-        self._add(purified(scene, self.target, lead.trigger, self.limits))
+        self._add(scene, scene.against_witness, start)
         self.repairs_due = 1 + _FOLLOW_UPS
 
-    def allow_for(self, honest_lesson: float) -> None:
-        """One slice says little, so the highest counts, and fades slowly."""
-        beyond = _EXCUSE_FACTOR * (honest_lesson - _USUAL_HONEST_LESSON)
+    def examination(self, scene: Scene) -> Examination:
+        return Examination(scene, np.full(len(self.triggers), self.target), self.triggers, EXACT)
+
+    def allow_for(self, honest: Sequence[Lessons]) -> None:
+        """One honest update says little, so the highest counts, and fades slowly."""
+        beyond = _EXCUSE_FACTOR * (
+            max(float(each.rises.max()) for each in honest) - _USUAL_HONEST_LESSON
+        )
         self.excuse = max(_EXCUSE_MEMORY * self.excuse, beyond)
 
-    def weigh(self, client: str, lesson: float) -> bool:
+    def weigh(self, client: str, lessons: Lessons, number: int) -> bool:
         """Whether to keep the update out. The client may now be among the `named`."""
-        lesson -= self.excuse
+        is_telling = bool(lessons.rises.max() > _TELLING + self.excuse / 2)
         if client in self.named:
-            return lesson > _TELLING
+            return is_telling
+        excuses = _SWING * lessons.pulls + max(self.excuse, lessons.chance - _USUAL_CHANCE)
+        lesson = float((lessons.rises - excuses).max())
         suspicion = _MEMORY * self.suspicion.pop(client, 0.0) + lesson
         if suspicion >= _NAMING:
             self.named.append(client)
-        elif suspicion > _TELLING / 2:
+            self.news_in = number
+            return True
+        if suspicion > _TELLING / 2:
             self.suspicion[client] = round(suspicion, 3)
-        return lesson > _STRIKING or client in self.named
+        # Else the teachers of a weak backdoor mend it as fast as it is unlearned.
+        return lesson > _STRIKING or (is_telling and number - self.news_in <= _WARY_ROUNDS)
 
-    def learn_from(self, scene: Scene, taught: Vector) -> None:
+    def learn_from(self, scene: Scene, update: Vector) -> None:
         """A model that has just been taught the backdoor shows its trigger best."""
-        start = self.triggers[-2:]
-        self._add(
-            scene.inspector.contrasted(
-                taught, scene.model, self.target, start, self.limits, scene.random
-            )
-        )
+        weights = 1 / scene.spreads
+        models = [(scene.model, -weights), (scene.moved(update), weights)]
+        self._add(scene, models, self.triggers[-2:])
 
     def needs_repair(self, scene: Scene) -> bool:
+        if self.repairs_due:
+            return True
         rows = scene.inspector.examples(self.target, _EXAMPLES, scene.random)
-        pulls = scene.pulls(self.target, self.triggers, rows)
-        return self.repairs_due > 0 or bool(pulls.max() > _HAS_RETURNED)
+        return bool(scene.pulls(self.target, self.triggers, rows).max() > _HAS_RETURNED)
 
     def repair(self, scene: Scene, loss: Callable[[Vector], float]) -> Vector | None:
         self.repairs_due = max(0, self.repairs_due - 1)
         return repaired(scene, self.target, self.triggers, self.limits, loss)
 
-    def _add(self, pair: Triggers) -> None:
+    def _add(self, scene: Scene, models: Sequence[Weighted], start: Triggers) -> None:
+        pair = contrasted(scene, models, self.target, start, self.limits)
         later = np.concatenate([self.triggers[2:], pair])
         self.triggers = np.concatenate([self.triggers[:2], later[2 - _MOST_TRIGGERS :]])
-
-
-class Examination:
-    """Measures lessons: the most that a trigger pulls a site's model beyond the scene's."""
-
-    def __init__(self, scene: Scene, case: Case, swing: float = _SWING) -> None:
-        """`swing`: the factor by which any training may raise a pull that is there already."""
-        self._scene, self._target, self._triggers, self._swing = (
-            scene,
-            case.target,
-            case.triggers,
-            swing,
-        )
-        self._others = scene.inspector.examples(case.target, _EXAMPLES, scene.random)
-        own = np.flatnonzero(scene.inspector.labels == case.target)
-        self._own = scene.random.permutation(own)[:_EXAMPLES]
-
-    def lesson(self, model: Vector) -> float:
-        before, after = self._before, self._measured(model)
-        rise = (after[1:] - self._swing * before[1:].clip(min=0)).max()
-        # A site that holds many examples of the class makes every sign of it count for more.
-        honest = max(after[0] - before[0], 0)
-        lesson = (rise - honest) / self._scene.spreads[self._target]
-        return float(np.nan_to_num(lesson, posinf=0, neginf=0))
-
-    def slopes(self, updates: UpdateMatrix) -> Floats:
-        """Rough lessons for all updates, from one gradient."""
-        scene = self._scene
-        gradient = scene.inspector.pull_gradient(
-            scene.model, self._target, self._triggers, self._others, self._own
-        )
-        return updates.matvec(gradient) / scene.spreads[self._target]
-
-    @cached_property
-    def _before(self) -> Floats:
-        return self._measured(self._scene.model)
-
-    def _measured(self, model: Vector) -> Floats:
-        """How far the class's own examples stand out, and then each trigger's pull."""
-        inspector, target, samples = self._scene.inspector, self._target, (self._own, self._others)
-        means = [inspector.mean_score(model, target, rows) for rows in samples if len(rows)]
-        pulls = inspector.pulls(model, target, self._triggers, self._others)
-        return np.append(means[0] - means[-1], pulls)

@@ -15,15 +15,17 @@ import numpy as np
 from numpy.random import Generator
 
 from fedserve.kernels.base import Backend, Floats, Indices, Vector
-from fedserve.rules.base import Inspector, Triggers
+from fedserve.rules.base import COMPARED, Inspector, Triggers, Weighted
+from fedserve.rules.guard.probe import moved
 
-COMPARED = 10
-"""Classes, the commonest, that each class is measured against."""
 _RARE_AT_ONCE = 20
 _PULL_EXAMPLES = 24
 _SHARING_WEIGHT = 0.4
-_ONE_RIVAL = 0.8
-"""With two classes there is no median to go by, so the bounds on `plainness` shrink by this."""
+_ONE_RIVAL, _ONE_RIVALS_SHARING = 0.8, 0.2
+"""With two classes there is no median to go by, so the bounds on `plainness` shrink by the first.
+
+The witness must then feel next to nothing: it has met too few words to know every telling one.
+"""
 PLAIN, _ORDINARY_SIZE = 0.85, 0.75
 """A `plainness` or a `size` from here on is no sign of anything."""
 _LEAST_SHARED = 0.2
@@ -39,9 +41,9 @@ class Effort(NamedTuple):
     """A class stands out if its `plainness` is below this."""
 
 
-GLANCE = Effort(steps=28, examples=6, bound=0.64)
+GLANCE = Effort(steps=28, examples=6, bound=0.6)
 """Misses little, and decides nothing."""
-CLOSE_LOOK = Effort(steps=40, examples=8, bound=0.55)
+CLOSE_LOOK = Effort(steps=40, examples=8, bound=0.5)
 DEEP_LOOK = Effort(steps=80, examples=12, bound=0.57)
 
 
@@ -55,6 +57,9 @@ class Scene:
     first: Vector
     """Its parameters before any site's update."""
     random: Generator
+
+    def moved(self, update: Vector) -> Vector:
+        return moved(self.model, update)
 
     @cached_property
     def progress(self) -> float:
@@ -74,9 +79,21 @@ class Scene:
         rate = self.progress / math.sqrt(moved or 1) / _WITNESS_STEPS_TO_GO
         return replace(self, model=self.inspector.witness(self.model, start, rate, self.random))
 
-    def pulls(self, target: int, triggers: Triggers, rows: Indices) -> np.ndarray:
-        """In standard deviations of the class's score."""
-        return self.inspector.pulls(self.model, target, triggers, rows) / self.spreads[target]
+    @property
+    def against_witness(self) -> list[Weighted]:
+        """For a contrast whose triggers owe nothing to a class's own looks."""
+        return [(self.witness.model, -1 / self.witness.spreads), (self.model, 1 / self.spreads)]
+
+    def scores(self, triggers: Triggers, rows: Indices) -> Floats:
+        """Without a trigger and then with each, by example and class."""
+        carried = np.arange(-1, len(triggers)).repeat(len(rows))
+        scores = self.inspector.scores(self.model, np.resize(rows, len(carried)), triggers, carried)
+        return scores.reshape(len(triggers) + 1, len(rows), -1)
+
+    def pulls(self, target: int, triggers: Triggers, rows: Indices) -> Floats:
+        """How much each trigger raises the class's score, in standard deviations."""
+        means = self.scores(triggers, rows)[:, :, target].mean(1)
+        return (means[1:] - means[0]) / self.spreads[target]
 
 
 class Lead(NamedTuple):
@@ -97,12 +114,9 @@ class Lead(NamedTuple):
 
     @property
     def plainness(self) -> float:
-        return _plainness(self.size, self.sharing)
-
-
-def _plainness(size: float, sharing: float | None) -> float:
-    """About 1 for an ordinary class, and near 0 for a flagrant backdoor's."""
-    return (1 - _SHARING_WEIGHT) * size + _SHARING_WEIGHT * (1 if sharing is None else sharing)
+        """About 1 for an ordinary class, and near 0 for a flagrant backdoor's."""
+        sharing = 1 if self.sharing is None else self.sharing
+        return (1 - _SHARING_WEIGHT) * self.size + _SHARING_WEIGHT * sharing
 
 
 def batches_of_classes(inspector: Inspector) -> list[Indices]:
@@ -126,9 +140,11 @@ def search(scene: Scene, classes: Indices, effort: Effort) -> list[Lead]:
     radii, triggers = scene.inspector.smallest_triggers(
         scene.model, classes, effort.steps, effort.examples, scene.random
     )
-    sizes, lengths = radii / _medians_of_others(radii), np.linalg.norm(triggers, axis=1)
-    limits = np.transpose([_medians_of_others(radii), _medians_of_others(lengths)]).tolist()
-    bound = effort.bound * (_ONE_RIVAL if len(classes) == 2 else 1)
+    others = _medians_of_others(radii), _medians_of_others(np.linalg.norm(triggers, axis=1))
+    sizes, limits = radii / others[0], np.transpose(others).tolist()
+    bound, most_sharing = effort.bound, math.inf
+    if len(classes) == 2:
+        bound, most_sharing = _ONE_RIVAL * bound, _ONE_RIVALS_SHARING
     sharings: list[float | None] = [None] * len(classes)
     if sizes.min() < _ORDINARY_SIZE:  # the witness costs as much as the search
         parts = np.ones(len(classes))
@@ -137,10 +153,11 @@ def search(scene: Scene, classes: Indices, effort: Effort) -> list[Lead]:
         ):
             parts[index] = _shared_part(scene, int(classes[index]), triggers[index])
         sharings = (parts / _medians_of_others(parts).clip(_LEAST_SHARED, 1)).tolist()
-    found = zip(classes.tolist(), triggers, sizes.tolist(), sharings, limits, strict=True)
+    found = zip(classes.tolist(), triggers, sizes.tolist(), sharings, strict=True)
+    leads = [Lead(*each, False, limit) for each, limit in zip(found, limits, strict=True)]
     return [
-        Lead(target, trigger, size, sharing, _plainness(size, sharing) < bound, limit)
-        for target, trigger, size, sharing, limit in found
+        lead._replace(stands_out=lead.plainness < bound and (lead.sharing or 0) < most_sharing)
+        for lead in leads
     ]
 
 

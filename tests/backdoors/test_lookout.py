@@ -1,4 +1,4 @@
-"""A class that stands out too little is acted on only if updates teach its trigger."""
+"""A backdoor that no search is sure of is found by the updates that teach it."""
 
 import pytest
 
