@@ -95,6 +95,8 @@ class Inspector(Protocol):
     classes: int
     labels: Indices
     trigger_size: int
+    greatest_sum: float
+    """Of the absolute values of a trigger that a site could put on its own inputs."""
 
     @property
     def work(self) -> float:

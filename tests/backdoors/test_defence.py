@@ -71,13 +71,11 @@ def test_a_stored_run_can_turn_the_search_on(undefended, tmp_path):
         assert play(group).repaired_classes == [TARGET]
 
 
-def test_a_repair_skips_the_server_optimiser():
-    with served(optimizer={"name": "fedavgm", "beta1": 0.5}) as group:
-        for _ in range(24):
-            before = rates(group.server.weights())[1]
-            if play(group).repaired_classes:
-                break
-        assert before > 0.2 and rates(group.server.weights())[1] < before / 3
+def test_a_repair_skips_the_server_optimiser(tmp_path):
+    with served({"state_dir": tmp_path}, optimizer={"name": "fedavgm", "beta1": 0.5}) as group:
+        repaired = next(r.number for _ in range(24) if (r := play(group)).repaired_classes)
+    with RunReader(tmp_path / "runs/default") as stored:
+        assert stored.blob("optimizer", repaired - 1) and not stored.blob("optimizer", repaired)
 
 
 def test_an_ensemble_reports_what_its_guard_finds_whichever_member_wins():

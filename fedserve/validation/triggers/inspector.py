@@ -35,6 +35,7 @@ class TriggerInspector:
             self._subject = self._first_that_works(data.take(rows), rows[:8])
             self.classes = self._subject.scores(rows[:1]).shape[1]
         self.labels, self.trigger_size = self._subject.labels, self._subject.space.size
+        self.greatest_sum = self._subject.space.greatest_sum
 
     @property
     def work(self) -> float:

@@ -55,8 +55,7 @@ class Contrast:
 
     def __init__(self, subject: Subject, aims: Aims, start: torch.Tensor) -> None:
         self._subject, self._targets = subject, aims.targets
-        self._sums = subject.tensor(aims.sums).clamp(max=subject.space.greatest_sum)
-        self._lengths = subject.tensor(aims.lengths)
+        self._sums, self._lengths = subject.tensor(aims.sums), subject.tensor(aims.lengths)
         self._climber = Climber(start, subject.space.least)
 
     @property

@@ -29,7 +29,7 @@ class Space(ABC):
     first_radius: float
     """Where a search starts: a sum of a trigger's absolute values."""
     greatest_sum = math.inf
-    """Of a trigger that a contrast tunes. Beyond it, inputs are like none that a site can give."""
+    """A greater trigger makes inputs like none that a site can give."""
 
     @abstractmethod
     def outputs(

@@ -46,7 +46,8 @@ class Lookout:
     @classmethod
     def of(cls, scene: Scene, leads: Sequence[Lead], evidence: dict[int, float]) -> Self:
         targets, limits = [lead.target for lead in leads], [lead.limits for lead in leads]
-        aims = Aims(np.array(targets), np.full(len(leads), np.inf), np.array(limits)[:, 1])
+        sums = np.full(len(leads), scene.inspector.greatest_sum)
+        aims = Aims(np.array(targets), sums, np.array(limits)[:, 1])
         start = np.zeros((len(leads), scene.inspector.trigger_size), np.float32)
         triggers = scene.inspector.contrasted(
             scene.against_witness, aims, start, _STEPS, _EXAMPLES, scene.random
