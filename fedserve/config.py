@@ -18,7 +18,10 @@ from pydantic import (
 from fedserve.errors import ConfigError
 from fedserve.names import check_name, parse_device
 from fedserve.parsing import StrictModel, read_toml
+from fedserve.site_metrics import LOWER_IS_BETTER, is_metric_name
 from fedserve.wire.addresses import split_address
+
+_SQLITE = "sqlite:///"
 
 
 def _address(address: str) -> str:
@@ -40,6 +43,12 @@ def _plain_json(table: dict[str, Any]) -> dict[str, Any]:
         ) from None
 
 
+def _metric_name(name: str) -> str:
+    if not is_metric_name(name):
+        raise ConfigError(f"{name[:80]!r} is no metric's name")
+    return name
+
+
 Address = Annotated[str, AfterValidator(_address)]
 Table = Annotated[dict[str, Any], AfterValidator(_plain_json)]
 Device = Annotated[str, AfterValidator(_device)]
@@ -55,12 +64,29 @@ class OptimizerConfig(StrictModel):
     epsilon: PositiveFloat = 0.001
 
 
+class TrackingConfig(StrictModel):
+    tensorboard: Path | None = None
+    """A folder."""
+    mlflow: Annotated[str, Field(min_length=1)] | None = None
+    """A tracking URI."""
+
+    def relative_to(self, folder: Path) -> Self:
+        uri = self.mlflow
+        if uri and uri.startswith(_SQLITE):
+            uri = f"{_SQLITE}{folder / uri.removeprefix(_SQLITE)}"
+        elif uri and ":" not in uri and uri != "databricks":
+            uri = str(folder / uri)
+        paths = {"tensorboard": self.tensorboard and folder / self.tensorboard, "mlflow": uri}
+        return self.model_copy(update=paths)
+
+
 class RunConfig(StrictModel):
     name: Annotated[str, AfterValidator(lambda name: check_name("run name", name))] = "default"
     task: str | None = None
     task_params: Table = {}
     weights: Path | None = None
     frozen: list[str] = []
+    local: list[str] = []
     buffers: list[str] = []
     tied: list[Annotated[list[str], Field(min_length=2)]] = []
     rule: str | None = None
@@ -70,7 +96,12 @@ class RunConfig(StrictModel):
     optimizer: OptimizerConfig = OptimizerConfig()
     config: Table = {}
     seed: NonNegativeInt = 0
-    rounds: PositiveInt | None = None
+    scaffold: bool = False
+    rounds: NonNegativeInt | None = None
+    """0: the sites only evaluate the model."""
+    early_stop_rounds: PositiveInt | None = None
+    best_by: Annotated[str, AfterValidator(_metric_name)] | None = None
+    lower_is_better: list[str] = list(LOWER_IS_BETTER)
     clients_per_round: int = Field(default=10, ge=1, le=10_000)
     min_clients: PositiveInt | None = None
     deadline_seconds: PositiveFloat = 600
@@ -82,6 +113,7 @@ class RunConfig(StrictModel):
     keep_milestones: bool = True
     report_score: bool = True
     device: Device | None = None
+    tracking: TrackingConfig = TrackingConfig()
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -90,8 +122,6 @@ class RunConfig(StrictModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.task and self.weights:
-            raise ConfigError("give either task or weights, not both")
         if self.buffer_size and not self.max_staleness:
             raise ConfigError("buffer_size needs max_staleness of 1 or more, such as 10")
         if self.min_clients and self.min_clients > self.updates_per_round:
@@ -113,8 +143,12 @@ class RunConfig(StrictModel):
         return self.clients_per_round * (1 + self.max_staleness)
 
     def relative_to(self, folder: Path) -> Self:
-        """With `weights` read as a path from `folder`."""
-        return self.model_copy(update={"weights": self.weights and folder / self.weights})
+        """With its paths counting from `folder`."""
+        weights, tracking = (
+            self.weights and folder / self.weights,
+            self.tracking.relative_to(folder),
+        )
+        return self.model_copy(update={"weights": weights, "tracking": tracking})
 
 
 class Limits(StrictModel):

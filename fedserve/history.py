@@ -4,7 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from fedserve.site_metrics import Metrics
+
 ClientStatus = Literal["accepted", "refused", "declined", "failed", "missing", "pending"]
+NO_WEIGHT, RUN_STOPPED = "the rule gave it no weight", "the operator stopped the run"
 
 
 @dataclass
@@ -22,6 +25,38 @@ class ClientRecord:
     weight: float | None = None
     score: float | None = None
     standing: str | None = None
+    metrics: Metrics = field(default_factory=dict)
+    """As reported, from its evaluation and with its update."""
+
+    @property
+    def is_incident(self) -> bool:
+        """Whether something went wrong, beyond the rule's routine choice of other updates."""
+        routine = self.reason is None or self.reason.startswith((NO_WEIGHT, RUN_STOPPED))
+        return not routine or self.standing in ("suspect", "excluded")
+
+
+@dataclass
+class MetricDetail:
+    """What stands beside a metric's median."""
+
+    source: Literal["evaluate", "submit"]
+    sites: int
+    mean: float
+    """Weighted by examples. One site can move it at will."""
+    worst: float
+    worst_site: str
+
+
+@dataclass
+class Change:
+    """Of one setting."""
+
+    key: str
+    before: Any
+    after: Any
+    by: str
+    """An operator's name, or "the config"."""
+    at: float
 
 
 @dataclass
@@ -48,7 +83,8 @@ class RoundOutline:
     """A round without its clients."""
 
     number: int
-    status: Literal["committed", "abandoned", "rolled-back"]
+    status: Literal["committed", "abandoned", "rolled-back", "evaluated"]
+    """`evaluated`: no training, but the sites' evaluation of the final model."""
     rule: str
     opened_at: float
     closed_at: float
@@ -66,6 +102,21 @@ class RoundOutline:
     withheld: str | None = None
     """What verification kept out of the model, and why."""
     backdoors: list[Backdoor] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The median over the sites, of each metric that most of them report."""
+    metric_details: dict[str, MetricDetail] = field(default_factory=dict)
+    evaluated_round: int | None = None
+    """Whose model the sites loaded, and so evaluated; 0 is the initial model."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """The training settings that the sites got."""
+    changes: list[Change] = field(default_factory=list)
+    """Those that took effect with this round."""
+    rolled_back_at: float | None = None
+
+    def round_of(self, metric: str) -> int:
+        """An evaluation belongs to the round that made the model."""
+        is_evaluation = self.metric_details[metric].source == "evaluate"
+        return (self.evaluated_round or 0) if is_evaluation else self.number
 
     @property
     def repaired_classes(self) -> list[int]:
@@ -76,6 +127,10 @@ class RoundOutline:
 class RoundRecord(RoundOutline):
     clients: list[ClientRecord] = field(default_factory=list)
 
+    @property
+    def updates_used(self) -> int:
+        return sum(row.status == "accepted" and not row.reason for row in self.clients)
+
     def outline(self) -> RoundOutline:
         return RoundOutline(**{key: v for key, v in vars(self).items() if key != "clients"})
 
@@ -84,6 +139,11 @@ class RoundRecord(RoundOutline):
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        clients = [ClientRecord(**row) for row in fields["clients"]]
-        backdoors = [Backdoor(**row) for row in fields.get("backdoors", ())]
-        return cls(**{**fields, "clients": clients, "backdoors": backdoors})
+        details = fields.get("metric_details", {})
+        nested: dict[str, Any] = {
+            "clients": [ClientRecord(**row) for row in fields["clients"]],
+            "backdoors": [Backdoor(**row) for row in fields.get("backdoors", ())],
+            "changes": [Change(**row) for row in fields.get("changes", ())],
+            "metric_details": {name: MetricDetail(**row) for name, row in details.items()},
+        }
+        return cls(**(fields | nested))

@@ -95,10 +95,10 @@ def play_rounds(run: Run, sites: Sites) -> Iterator[tuple[RoundRecord, ModelStat
     withheld, rule = _VARIANTS.get(run.rule, ((), run.rule))
     task: Task = replace(problem.task, **dict.fromkeys(withheld))  # type: ignore[arg-type]
     per_round = problem.per_round or len(sites.names)
-    frozen = [f"{prefix}*" for prefix in problem.local]
+    local = [f"{prefix}*" for prefix in problem.local]
     params = {"backdoors": False} if run.rule == "no-search" else {}
     config = RunConfig(
-        rule=rule, rule_params=params, seed=run.seed, clients_per_round=per_round, frozen=frozen
+        rule=rule, rule_params=params, seed=run.seed, clients_per_round=per_round, local=local
     )
     # A round goes on without the refused and, under the oracle, without the faulty.
     setup = replace(set_up(config, task, CpuBackend(1)), quorum=1)

@@ -87,6 +87,8 @@ def simulate(
     batch_size: Annotated[int | None, _option("Training", "Default: the task's.")] = None,
     learning_rate: Annotated[float | None, _option("Training", "Default: the task's.")] = None,
     prox_mu: Annotated[float | None, _option("Training", "FedProx's μ.")] = None,
+    scaffold: Annotated[bool, _option(
+        "Training", "Correct each step for drift.", "--scaffold")] = False,
     partial_work: Annotated[float | None, _option(
         "Training", "The share of clients that run fewer epochs.")] = None,
 
@@ -94,8 +96,8 @@ def simulate(
         "Failures", "none, label-flip, random-update, sign-flip, backdoor, noise, delete, "
         "unbalance, overlap, alie, ipm, min-max, min-sum, fang-krum, fang-trim, "
         "stealth-backdoor, small-update, or package.module:Class. Of honest length: "
-        "patch-, blended-, distributed-, neurotoxin-, optimised-, multi-target-, semantic- "
-        "and token-backdoor.")] = None,
+        "patch-, blended-, distributed-, neurotoxin-, optimised-, evasive-, multi-target-, "
+        "semantic- and token-backdoor.")] = None,
     control: Annotated[bool, _option(
         "Failures", "Also run with no attacker, into OUT/control.", "--control")] = False,
     attack_fraction: Annotated[float | None, _option(

@@ -65,6 +65,7 @@ class Settings(Failure):
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     prox_mu: Annotated[float, Field(ge=0)] | None = None
     """None: 0, or 0.01 under the rule `fedprox`."""
+    scaffold: bool = False
     partial_work: Share = 0
     """The share of clients that run only 1 to `local_epochs` - 1 epochs."""
 

@@ -112,6 +112,7 @@ def _server(scenario: Scenario) -> Server:
         "min_clients": 1 if alone else settings.min_clients,
         "max_staleness": settings.max_delay if settings.stragglers else 0,
         "config": scenario.training,
+        "scaffold": settings.scaffold,
         "seed": settings.seed,
         "report_score": False,
         "device": "cpu",

@@ -35,6 +35,7 @@ _ROUND_COLUMNS = {
     **{name: name for name in ("opened_at", "closed_at", "rule", "chosen", "model_hash")},
     **{name: name for name in ("validation_score", "estimated_attackers", "alert")},
 }
+_LAST_COLUMNS = ("withheld", "repaired", "evaluated_round", "metrics", "changes")
 
 
 class Format(StrEnum):
@@ -92,15 +93,20 @@ def _write_json(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
 
 def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     """A row for each client in each round, and one for a round that had none."""
-    client_columns = [column.name for column in fields(ClientRecord)]
+    client_columns = [column.name for column in fields(ClientRecord) if column.name != "metrics"]
     writer = csv.writer(file)
-    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, "withheld", "repaired"])
+    writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, *_LAST_COLUMNS])
     for record in records:
         shared = [run, *(_cell(name, getattr(record, name)) for name in _ROUND_COLUMNS.values())]
         repaired = " ".join(map(str, record.repaired_classes))
         for client in list(map(vars, record.clients)) or [{}]:
             own = (_cell(name, client.get(name)) for name in client_columns)
-            writer.writerow([*shared, *own, csv_cell(record.withheld), repaired])
+            nested = (
+                json.dumps(x, default=vars) if x else None
+                for x in (client.get("metrics"), record.changes)
+            )
+            last = record.withheld, repaired, record.evaluated_round, *nested
+            writer.writerow([*shared, *own, *map(csv_cell, last)])
 
 
 def _cell(name: str, value: Any) -> Any:

@@ -65,6 +65,8 @@ def inspect(
     if not (name := task or config.task):
         raise ConfigError(f"run {config.name!r} names no task; give --task MODULE:FUNCTION")
     built = load_task(name, config.task_params if name == config.task else {}, config.seed)
+    if config.weights and name == config.task:
+        built = _as_started(built, config, place)
     subject, state = _model(built, config, place, model, number)
     backend = choose_backend(
         config.device or (place.config.server.device if place.config else "auto")
@@ -107,6 +109,19 @@ def _run_config(place: Place, name: str | None, needs_none: bool) -> "RunConfig"
         return RunConfig.parse(stored.fact("config"))
 
 
+def _as_started(task: "Task", config: "RunConfig", place: Place) -> "Task":
+    """With the weights of its warm start, whose file may since have been replaced."""
+    from fedserve.runs.initial import initial, warm_started
+    from fedserve.store.directory import run_folder, run_names
+    from fedserve.store.reader import RunReader
+
+    if config.name in run_names(place.state_dir):
+        with RunReader(run_folder(place.state_dir, config.name)) as stored:
+            if 0 in stored.kept_rounds():
+                return warm_started(task, config, stored.kept_model(0)[1].tensors())
+    return initial(config, task, None).task
+
+
 def _model(
     task: "Task", config: "RunConfig", place: Place, file: Path | None, number: int | None
 ) -> tuple[str, "ModelState"]:
@@ -119,12 +134,18 @@ def _model(
 
     copy = private_copy(task.model)
     if file:
-        load_weights(copy, file)
+        load_weights(copy, file, config.local)
     else:
         with RunReader(find_run(place.state_dir, config.name)) as stored:
             number, kept = stored.kept_model(number)
-        load_weights(copy, kept.tensors())
-    layout = describe(task.model, frozen=config.frozen, buffers=config.buffers, tied=config.tied)
+        load_weights(copy, kept.tensors(), config.local)
+    layout = describe(
+        task.model,
+        frozen=config.frozen,
+        buffers=config.buffers,
+        tied=config.tied,
+        local=config.local,
+    )
     return str(file or f"the model of round {number}"), ModelState.of(copy, layout)
 
 

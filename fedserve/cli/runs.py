@@ -1,22 +1,31 @@
 """`fedserve run ...`: changes a running server's runs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from fedserve.cli.output import duration, print_json, table
-from fedserve.cli.place import AddressOption, CredentialsOption, JsonFlag, PlaceOption, connect
-from fedserve.cli.status import headline, status_lines
+from fedserve.cli.place import (
+    AddressOption,
+    CredentialsOption,
+    JsonFlag,
+    PlaceOption,
+    RunOption,
+    connect,
+)
+from fedserve.cli.status import change_line, headline, status_lines
 from fedserve.errors import ConfigError
 
 app = typer.Typer(
-    help="Start, pause, resume, stop and inspect runs. The server stays up.\n\n"
+    help="Start, steer, pause, resume, stop and inspect runs. The server stays up.\n\n"
     "Example: fedserve run pause hearts",
     no_args_is_help=True,
 )
 
+_MOST_METRICS = 4
 Name = Annotated[str, typer.Argument(help="Needed if there are several runs.", show_default=False)]
 
 
@@ -75,6 +84,49 @@ _add_setter(
 _add_setter("stop", "stopped", "Abandon the open round, and tell the sites that the run is over.")
 
 
+@app.command("set")
+def set_settings(
+    words: Annotated[list[str], typer.Argument(metavar="[RUN] KEY=VALUE...", show_default=False)],
+    run: RunOption = None,
+    place: PlaceOption = None,
+    credentials: CredentialsOption = None,
+    address: AddressOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change keys of a run's [run] table, from its next round on. It outlives restarts.
+
+    Example: fedserve run set config.learning_rate=0.01 clients_per_round=5
+    """
+    if run is None and "=" not in words[0] and len(words) > 1:
+        run, *words = words
+    settings = dict(map(_setting, words))
+    with connect(place, credentials, address) as server:
+        changes = server.set_settings(run or "", settings)
+    if as_json:
+        print_json({"version": 1, "changes": changes})
+    else:
+        lines = [f"from the next round: {change_line(change)}" for change in changes]
+        typer.echo("\n".join(lines) or "nothing changes")
+
+
+def _setting(word: str) -> tuple[str, Any]:
+    """The value is read as in Python or TOML, and else is text. `none` unsets a key."""
+    import ast
+    import tomllib
+
+    key, equals, text = (part.strip() for part in word.partition("="))
+    if not (key and equals):
+        raise ConfigError(f"a setting is KEY=VALUE, with no space around the =, not {word!r}")
+    if text.lower() in ("none", "null"):
+        return key, None
+    with suppress(ValueError, SyntaxError, TypeError):
+        if not isinstance(value := ast.literal_eval(text), tuple):  # 0,01 is no pair
+            return key, value
+    with suppress(tomllib.TOMLDecodeError):
+        return key, tomllib.loads(f"value = {text}")["value"]
+    return key, text
+
+
 @app.command("list")
 def list_runs(
     place: PlaceOption = None,
@@ -111,15 +163,28 @@ def show(
     if as_json:
         print_json({**report, "rounds": list(map(asdict, records))})
         return
+    metrics = sorted({name for record in records for name in record.metrics})[:_MOST_METRICS]
     rows = [
         (
             *(record.number, record.status, record.chosen),
-            sum(client.status == "accepted" and not client.reason for client in record.clients),
+            record.updates_used,
             *(len(record.clients), record.estimated_attackers, record.validation_score),
+            *(record.metrics.get(name) for name in metrics),
             *(duration(record.closed_at - record.opened_at), record.alert or record.reason),
         )
         for record in records
     ]
-    header = ("ROUND", "STATUS", "RULE", "USED", "OF", "ATTACKERS", "SCORE", "OPEN FOR", "NOTE")
+    header = (
+        "ROUND",
+        "STATUS",
+        "RULE",
+        "USED",
+        "OF",
+        "ATTACKERS",
+        "SCORE",
+        *metrics,
+        "OPEN FOR",
+        "NOTE",
+    )
     lines = [*status_lines(report, None), "", *(f"  {line}" for line in table(header, rows))]
     typer.echo("\n".join(lines).rstrip())

@@ -20,6 +20,9 @@ def export(
     number: Annotated[
         int | None, typer.Option("--round", help="A kept round instead of the latest.")
     ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="The best model instead of the latest.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the latest committed model. The server may be running.
@@ -29,8 +32,10 @@ def export(
     from fedserve.store.directory import find_run
     from fedserve.store.export import export_model
 
+    if best and number is not None:
+        raise typer.BadParameter("give either --best or --round")
     folder = find_run(locate(state_dir).state_dir, run)
-    number = export_model(folder, model, number)
+    number = export_model(folder, model, number, best)
     if as_json:
         print_json({"version": 1, "run": folder.name, "round": number, "file": str(model)})
     else:

@@ -1,5 +1,6 @@
 """`fedserve status` and `fedserve dashboard`."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -16,7 +17,9 @@ from fedserve.cli.place import (
 )
 
 _BRIEF = 20
-_CLIENT_COLUMNS = ("client_id", "round", "status", "examples", "weight", "standing", "reason")
+_CLIENT_COLUMNS = ("round", "status", "examples", "weight", "standing")
+_METRIC_COLUMNS = ("name", "median", "mean", "worst", "worst_site", "sites", "round")
+_MOST_METRICS = 3
 
 
 def status(
@@ -73,7 +76,7 @@ def status_lines(report: dict[str, Any], limit: int | None) -> Iterator[str]:
 
 
 def headline(run: dict[str, Any]) -> str:
-    parts = [run["state"]]
+    parts = ["finished early" if run["stopped_early"] else run["state"]]
     if run["committed"] is not None:
         goal = f" of {run['rounds']}" if run["rounds"] else ""
         parts += [f"{run['committed']}{goal} rounds committed", f"rule {run['rule']}"]
@@ -95,22 +98,85 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
         yield f"round {current['number']} is open for {left} more, awaiting {awaited or 'nobody'}"
     elif current:
         yield f"round {current['number']} is being aggregated"
+    elif run["state"] == "running" and run["rounds"] == 0:
+        yield f"waiting for {run['clients_per_round']} sites to evaluate the model"
     elif run["state"] == "running":
         yield f"waiting for clients: a round needs {run['min_clients']}"
     if last := run["last_round"]:
-        ago = duration(max(0, now - last["closed_at"]))
-        outcome = cell(last["reason"] or last["chosen"])
-        yield f"round {last['number']} {last['status']} {ago} ago: {outcome}"
+        ago = _ago(now, last["rolled_back_at"] or last["closed_at"])
+        if last["status"] == "evaluated":
+            yield f"the model of round {last['evaluated_round']} was evaluated {ago}"
+        else:
+            outcome = cell(last["reason"] or last["chosen"])
+            yield f"round {last['number']} {last['status']} {ago}: {outcome}"
+    yield from (f"from the next round: {change_line(each)}" for each in run["pending_changes"])
+    if best := run["best"]:
+        score = f"{best['metric'] or 'validation score'} {cell(best['value'])}"
+        yield f"best model: round {best['round']}, with {score}"
     if run["validation_score"] is not None:
         yield f"validation score: {cell(run['validation_score'])}"
     if run["estimated_attackers"] is not None:
         yield f"estimated attackers: {run['estimated_attackers']} in the latest round"
-    if clients := run["clients"][:limit]:
-        yield ""
-        header = [column.removesuffix("_id").upper() for column in _CLIENT_COLUMNS]
-        yield from table(header, ([client[key] for key in _CLIENT_COLUMNS] for client in clients))
-        if more := _more(run["client_count"] - len(clients)):
-            yield f"{more.strip()}; `fedserve audit` has them all"
+    if metrics := run["metrics"][:limit]:
+        header = ["METRIC", *(column.replace("_", " ").upper() for column in _METRIC_COLUMNS[1:])]
+        yield from (
+            "",
+            *table(header, ([each[key] for key in _METRIC_COLUMNS] for each in metrics)),
+        )
+    yield from _site_lines(run, now, limit)
+
+
+def _site_lines(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str]:
+    """Each site's latest round beside what it is doing now."""
+    clients, sites = (
+        {x[key]: x for x in run[part]}
+        for part, key in (("clients", "client_id"), ("sites", "name"))
+    )
+    amiss = [
+        name
+        for name, site in sites.items()
+        if site["state"] in ("turned-away", "silent") or name not in clients
+    ]
+    everyone = list(
+        dict.fromkeys([*(name for name in clients if clients[name]["incidents"]), *amiss, *clients])
+    )
+    metrics, rows = [each["name"] for each in run["metrics"][:_MOST_METRICS]], []
+    for name in everyone[:limit]:
+        client, site = clients.get(name, {}), sites.get(name, {})
+        heard = site.get("last_heard") or client.get("last_heard")
+        count = client.get("incidents")
+        rows.append(
+            [
+                *(name, site.get("state"), _ago(now, heard) if heard else "never"),
+                *map(client.get, _CLIENT_COLUMNS),
+                *map(client.get("metrics", {}).get, metrics),
+                f"{count}, last in round {client['last_incident']}" if count else None,
+                "; ".join(dict.fromkeys(filter(None, [client.get("reason"), site.get("note")]))),
+            ]
+        )
+    header = [
+        "CLIENT",
+        "NOW",
+        "HEARD",
+        *map(str.upper, _CLIENT_COLUMNS),
+        *metrics,
+        "INCIDENTS",
+        "REASON",
+    ]
+    if rows:
+        yield from ("", *table(header, rows))
+    if more := _more(max(run["client_count"], len(everyone)) - len(rows)):
+        yield f"{more.strip()}; `fedserve audit` has them all"
+
+
+def change_line(change: dict[str, Any]) -> str:
+    before, after = (cell(json.dumps(change[key])) for key in ("before", "after"))
+    was = "a new setting" if change["before"] is None else f"was {before}"
+    return f"{cell(change['key'])} = {after} ({was})"
+
+
+def _ago(now: float, then: float) -> str:
+    return f"{duration(max(0, now - then))} ago"
 
 
 def _backdoor_lines(backdoor: dict[str, Any], limit: int | None) -> Iterator[str]:

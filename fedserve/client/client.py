@@ -1,5 +1,6 @@
 """Federates an existing training loop."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Integral
@@ -7,6 +8,7 @@ from os import PathLike
 from typing import Any, Self
 
 from fedserve.client.connection import Connection
+from fedserve.client.reporting import Evaluate
 from fedserve.client.round import Round
 from fedserve.client.session import Session
 from fedserve.client.site_model import SiteModel
@@ -14,6 +16,8 @@ from fedserve.errors import ConfigError, ConnectionFailed, FedserveError, NotOnO
 from fedserve.names import check_name, stated_reason
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.credentials import Credentials
+
+log = logging.getLogger("fedserve")
 
 _LEAVE_SECONDS = 5
 
@@ -76,11 +80,17 @@ class Client:
 
     def _leave(self, request: pb.LeaveRequest, wait: bool) -> None:
         """If a round may be waiting for this client, it rides out a server's restart."""
-        session, last, self._session, self._round = self._session, self._round, None, None
+        session, last, self._session = self._session, self._round, None
+        self._forget_round()
         if session:
             patience = _LEAVE_SECONDS if wait and last else 0
             with suppress(FedserveError):
                 session.leave(request, last.accepted if last else None, patience)
+
+    def _forget_round(self) -> None:
+        if self._round:
+            self._round.end_training()
+        self._round = None
 
     @property
     def session(self) -> Session:
@@ -88,35 +98,40 @@ class Client:
         self._session = self._session or Session(self._connection, self._caller, self._patience)
         return self._session
 
-    def rounds(self, model: Any) -> Iterator[Round]:
-        """Loads each round's weights into `model`, and at the end the final ones."""
-        while round_ := self.receive(model):
+    def rounds(self, model: Any, evaluate: Evaluate | None = None) -> Iterator[Round]:
+        """Loads each round's weights into `model`, and at the end the final ones.
+
+        `evaluate` gets the model each time, and returns a dict of numbers for the server.
+        """
+        while round_ := self.receive(model, evaluate):
             yield round_
 
-    def receive(self, model: Any) -> Round | None:
+    def receive(self, model: Any, evaluate: Evaluate | None = None) -> Round | None:
         """Waits until this client is selected, and loads `model`. None once the run is over."""
         site, refused = self._join(model), None
         session = site.session
         while True:
-            news = session.poll()
+            news = session.poll(evaluates=evaluate is not None)
             if news.HasField("finished"):
                 with suppress(NotOnOffer):  # the operator has resumed the run meanwhile
-                    self._finish(site, news.finished.model_hash)
+                    self._finish(site, news.finished.model_hash, evaluate)
                     return None
             if not news.HasField("assignment"):
                 continue
             if (last := self._round) and last.assignment == news.assignment:
                 last.answer() if last.answer else last.decline("the client did not submit")
                 continue
-            self._round = None
+            self._forget_round()
             try:
                 start = site.fetch(news.assignment.model_hash)
+                correction = session.correction() if news.has_correction else None
             except NotOnOffer as error:
                 if refused == news.assignment:  # once may be a restart, which reopens the round
                     session.decline(news.assignment.round, stated_reason(str(error)))
                 refused = news.assignment
                 continue
-            self._round = Round(site, news.assignment, start)
+            _evaluate(site, news.assignment.model_hash, evaluate)
+            self._round = Round(site, news.assignment, start, correction)
             return self._round
 
     def _join(self, model: Any) -> SiteModel:
@@ -130,12 +145,23 @@ class Client:
             raise UpdateRefused(f"{client} cannot take part: {refusal}") from None
         return self._site
 
-    def _finish(self, site: SiteModel, model_hash: str) -> None:
-        self._round = None
+    def _finish(self, site: SiteModel, model_hash: str, evaluate: Evaluate | None) -> None:
+        self._forget_round()
         try:
             site.fetch(model_hash)
         except ConnectionFailed as error:
             raise ConnectionFailed(
                 f"the run is over, but its final model could not be fetched: {error}"
             ) from None
+        try:
+            _evaluate(site, model_hash, evaluate)
+        except ConnectionFailed as error:  # the site has its model all the same
+            log.warning("the evaluation of the final model could not be sent: %s", error)
         self._leave(pb.LeaveRequest(), wait=False)
+
+
+def _evaluate(site: SiteModel, model_hash: str, evaluate: Evaluate | None) -> None:
+    if evaluate:
+        metrics, examples = site.session.reporter.evaluated(evaluate, site.model)
+        if metrics:
+            site.session.report(model_hash, metrics, examples)

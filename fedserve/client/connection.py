@@ -48,9 +48,13 @@ class Connection:
         reply = self._unary("Describe", pb.DescribeRequest(caller=caller))
         return pb.DescribeResponse.FromString(reply)
 
-    def poll(self, caller: pb.Caller) -> pb.PollResponse:
-        reply = self._unary("Poll", pb.PollRequest(caller=caller), MAX_POLL_SECONDS + _CALL_SECONDS)
+    def poll(self, caller: pb.Caller, evaluates: bool = False) -> pb.PollResponse:
+        request = pb.PollRequest(caller=caller, evaluates=evaluates)
+        reply = self._unary("Poll", request, MAX_POLL_SECONDS + _CALL_SECONDS)
         return pb.PollResponse.FromString(reply)
+
+    def report(self, request: pb.ReportRequest) -> None:
+        self._unary("Report", request)
 
     def decline(self, request: pb.DeclineRequest) -> None:
         self._unary("Decline", request)
@@ -58,15 +62,18 @@ class Connection:
     def leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
         return pb.LeaveResponse.FromString(self._unary("Leave", request, timeout=2))
 
-    def download(self, caller: pb.Caller, hash_: str, nbytes: int) -> NDArray[np.uint8]:
-        request = pb.DownloadRequest(caller=caller, hash=hash_).SerializeToString()
+    def download(self, caller: pb.Caller, hash_: str | None, nbytes: int) -> NDArray[np.uint8]:
+        """Without a hash, of the site's correction."""
+        request = pb.DownloadRequest(
+            caller=caller, hash=hash_, correction=hash_ is None
+        ).SerializeToString()
         payload, digest, filled = np.empty(nbytes, np.uint8), xxhash.xxh3_128(), 0
         for message in self._method("unary_stream", "Download")(request):
             chunk = bare_chunk(message) or pb.DownloadResponse.FromString(message).chunk
             payload.data[filled : filled + len(chunk)] = chunk[: max(0, nbytes - filled)]
             digest.update(chunk)
             filled += len(chunk)
-        if filled != nbytes or digest.hexdigest() != hash_:
+        if filled != nbytes or hash_ not in (None, digest.hexdigest()):
             raise DamagedDownload("the download does not match its hash")
         return payload
 

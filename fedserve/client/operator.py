@@ -61,6 +61,12 @@ class OperatorClient:
         request = pb.SetRunStateRequest(run=run, state=state.upper())
         return _decoded(self._call(self._stub.SetRunState, request, timeout=None))
 
+    def set_settings(self, run: str, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Returns the changes that await the next round."""
+        request = pb.SetRunSettingsRequest(run=run, settings_json=json.dumps(settings, default=str))
+        reply = self._call(self._stub.SetRunSettings, request, timeout=None)
+        return list(json.loads(reply.changes_json))
+
     def revoke(self, name: str) -> None:
         self._call(self._stub.Revoke, pb.RevokeRequest(name=name))
 

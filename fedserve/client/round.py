@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedserve.client.connection import checksum
+from fedserve.client.correction import Correction
 from fedserve.client.session import Upload
 from fedserve.client.site_model import SiteModel
 from fedserve.errors import FedserveError, UpdateRefused
@@ -28,18 +29,34 @@ _GLANCE_BYTES = 4096  # enough to tell nearly any real update from zero
 
 class Round:
     def __init__(
-        self, site: SiteModel, assignment: pb.Assignment, payload: NDArray[np.uint8]
+        self,
+        site: SiteModel,
+        assignment: pb.Assignment,
+        payload: NDArray[np.uint8],
+        correction: NDArray[np.float32] | None = None,
     ) -> None:
         session = site.session
         self.number: int = assignment.round
         self.config = session.config()
         self.assignment = assignment
+        self._correction = None if correction is None else Correction(site, correction)
         self._session, self._site, self._payload = session, site, payload
         self._start = unpack(session.layout.exchanged, payload)
         self._integers = integer_values(self._start, session.layout)
         self.answer: Callable[[], object] | None = None
         """Sends this client's answer. It is kept, as a restarted server will ask again."""
         self.accepted: Upload | None = None
+
+    def correct(self, learning_rate: float) -> None:
+        """For SCAFFOLD, after each step that no torch.optim optimiser takes."""
+        if self._correction:
+            self._correction.apply(float(learning_rate))
+
+    def end_training(self) -> None:
+        """Later optimiser steps are not this round's."""
+        if self._correction:
+            self._correction.stop()
+            self._correction = None
 
     def update(self) -> NDArray[np.float32]:
         """The model as it is now minus the model as it was loaded, as one flat vector."""
@@ -53,7 +70,13 @@ class Round:
         self._integers = integer_values(tensors, layout)
         return update
 
-    def submit(self, num_examples: int, update: ArrayLike | None = None) -> bool:
+    def submit(
+        self,
+        num_examples: int,
+        update: ArrayLike | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> bool:
         """Sends the model's change, or `update` in its place. False if it came too late.
 
         Raises `UpdateRefused` if the server will not have it; the next round is unaffected.
@@ -62,6 +85,7 @@ class Round:
             raise UpdateRefused(f"round {self.number} has been answered already", "duplicate")
         try:
             header, parts = self._encode(num_examples, update, self._last_difference)
+            header.metrics.update(self._session.reporter.submitted(metrics))
             if update is None and _is_zero(parts[0]):
                 self._site.note_unchanged()
         except UpdateRefused as refusal:
@@ -119,11 +143,13 @@ class Round:
             num_examples=count,
             payload_bytes=sum(map(len, parts)),
             checksum=checksum(parts),
+            step_sum=self._correction.step_sum if self._correction else 0,
         )
         return header, parts
 
     def _answer_with(self, answer: Callable[[], Any]) -> Any:
         self.answer, self._start, self._payload = answer, {}, np.empty(0, np.uint8)
+        self.end_training()
         return answer()
 
     def _refused(self, reason: str) -> str:

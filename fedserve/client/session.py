@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.client.connection import Connection
+from fedserve.client.reporting import Reporter
 from fedserve.client.retry import Retrier
 from fedserve.tensors.layout import TensorSpec
 from fedserve.wire import federation_pb2 as pb
@@ -26,13 +27,18 @@ class Session:
         self.description = self._retrying(lambda: connection.describe(caller))
         self._retrying.exit_after_seconds = self.description.exit_after_seconds
         self.caller = self.description.caller
-        self.layout = from_messages(self.description.tensors)
+        self.layout = from_messages(self.description.tensors, self.description.local)
+        self.reporter = Reporter()
+        self.latest = pb.PollResponse()
+        """The last that brought an assignment."""
 
     def config(self) -> dict[str, Any]:
-        return dict(json.loads(self.description.config_json))
+        return dict(json.loads(self.latest.config_json or self.description.config_json))
 
-    def poll(self) -> pb.PollResponse:
-        news = self._retrying(lambda: self.connection.poll(self.caller))
+    def poll(self, evaluates: bool = False) -> pb.PollResponse:
+        news = self._retrying(lambda: self.connection.poll(self.caller, evaluates))
+        if news.HasField("assignment"):
+            self.latest = news
         finished = news.HasField("finished")
         self._retrying.exit_after_seconds = (
             _FINAL_MODEL_SECONDS if finished else news.exit_after_seconds
@@ -42,6 +48,17 @@ class Session:
     def download(self, hash_: str, specs: Sequence[TensorSpec]) -> NDArray[np.uint8]:
         nbytes = sum(spec.nbytes for spec in specs)
         return self._retrying(lambda: self.connection.download(self.caller, hash_, nbytes))
+
+    def correction(self) -> NDArray[np.float32]:
+        nbytes = 4 * self.layout.parameter_count
+        payload = self._retrying(lambda: self.connection.download(self.caller, None, nbytes))
+        return payload.view(np.float32)
+
+    def report(self, model_hash: str, metrics: dict[str, float], examples: int) -> None:
+        request = pb.ReportRequest(
+            caller=self.caller, model_hash=model_hash, metrics=metrics, num_examples=examples
+        )
+        self._retrying(lambda: self.connection.report(request))
 
     def upload(self, header: pb.UploadHeader, parts: Sequence[memoryview]) -> pb.Receipt:
         return self._retrying(lambda: self.connection.upload(header, frame(parts)))

@@ -8,8 +8,10 @@ from fedserve.engine.blame import assign_blame
 from fedserve.engine.optimise import Step, optimise
 from fedserve.engine.propose import Proposal, propose
 from fedserve.engine.record import round_record
+from fedserve.engine.scaffold import NOT_APPLIED, next_variates
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Collected, EngineState, Result
+from fedserve.engine.summarise import summarise
 from fedserve.engine.verify import Verdict, verify
 from fedserve.engine.weigh import Weighed, weigh
 from fedserve.names import some_of
@@ -23,6 +25,8 @@ class _Attempt:
 
 def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result:
     """Raises `TaskError` if the task's own code keeps the round from committing."""
+    if collected.training is not None:
+        setup = replace(setup, training=dict(collected.training))
     validator = setup.validator
     started, validated = time.perf_counter(), validator.seconds if validator else 0.0
     updates = weigh(setup.config, collected.contributions)
@@ -41,7 +45,9 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
 
     record = round_record(setup.rule_name, collected, updates, proposal, blame.culprits)
     record.withheld = "; ".join(verdict.withheld) or None
-    alerts = filter(None, [record.alert, verdict.alert, blame.task_error])
+    summarise(record, collected.evaluations, setup.config.lower_is_better)
+    is_idle = setup.config.scaffold and updates and not any(x.sent.step_sum for x in updates)
+    alerts = filter(None, [record.alert, verdict.alert, blame.task_error, is_idle and NOT_APPLIED])
     record.alert = "; ".join(map(str, alerts)) or None
     if proposal:
         validating = validator.seconds - validated if validator else 0.0
@@ -56,7 +62,8 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
         return Result(record, state, {})
     record.validation_score = verdict.score
     state = replace(state, model=verdict.model, moments=verdict.moments)
-    return Result(record, state, proposal.vectors)
+    variates = next_variates(setup, before.vectors, proposal) if setup.config.scaffold else {}
+    return Result(record, state, proposal.vectors | variates)
 
 
 def _attempt(

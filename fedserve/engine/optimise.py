@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from fedserve.config import OptimizerConfig
 from fedserve.engine.state import Floats32, Moments
 
+_MOMENTS = {"sgd": set[str](), "fedavgm": {"m"}, "fedadam": {"m", "v"}, "fedyogi": {"m", "v"}}
+
 
 @dataclass(frozen=True)
 class Step:
@@ -22,13 +24,15 @@ def optimise(
     """Buffers skip the optimiser. So does an empty update, lest momentum pass for progress."""
     adaptive = config.name in ("fedadam", "fedyogi")
     rate = config.learning_rate or (0.01 if adaptive else 1.0)
+    if moments.keys() != _MOMENTS[config.name]:  # they are another optimiser's
+        moments = {}
     if (config.name == "sgd" and rate == 1) or not update.any():
         return Step(update, moments)
     step, g = update.copy(), update[:parameter_count]
     direction: NDArray[np.floating]
     with np.errstate(over="ignore", invalid="ignore"):
         if config.name == "sgd":
-            direction, moments = g, {}
+            direction = g
         elif config.name == "fedavgm":
             direction = config.beta1 * moments.get("m", 0) + g
             moments = {"m": direction}

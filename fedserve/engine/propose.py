@@ -44,6 +44,8 @@ class _VectorChanges:
 def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]) -> Proposal:
     backend, validator, sent = setup.backend, setup.validator, [each.sent for each in updates]
     vectors = _VectorChanges(before.vectors)
+    if validator:
+        validator.set_training(setup.training)
     context = RoundContext(
         client_ids=[each.client_id for each in sent],
         examples=np.array([each.examples for each in updates], np.float64),
@@ -58,6 +60,7 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
         ),
         parameter_count=setup.layout.parameter_count,
         validator=validator,
+        training=setup.training,
         vectors=vectors,
         notes=json.loads(json.dumps(before.notes)),  # a copy, just as a restart would read it
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fedserve.engine.propose import Proposal
 from fedserve.engine.state import Collected
 from fedserve.engine.weigh import Weighed
-from fedserve.history import ClientRecord, RoundRecord
+from fedserve.history import NO_WEIGHT, ClientRecord, RoundRecord
 
 
 def round_record(
@@ -25,6 +25,7 @@ def round_record(
             reported_examples=each.sent.examples,
             examples=each.examples,
             staleness=each.sent.staleness,
+            metrics=each.sent.metrics,
         )
         for each in updates
     }
@@ -49,6 +50,8 @@ def round_record(
         client.weight = None if outcome.weights is None else _finite(outcome.weights[row])
         client.score = None if outcome.scores is None else _finite(outcome.scores[row])
         client.reason = outcome.excluded.get(row) or client.reason
+        if client.weight == 0 and not client.reason:
+            client.reason = ": ".join(filter(None, [NO_WEIGHT, outcome.passed_over]))
         client.standing = outcome.standing.get(row)
     return record
 

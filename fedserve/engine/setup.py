@@ -1,19 +1,25 @@
 """Turns a run's config and task into the parts that the stages use, refusing what cannot work."""
 
+import copy
+import json
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from fedserve.config import RunConfig
-from fedserve.errors import ConfigError
+from fedserve.errors import ConfigError, TaskError
 from fedserve.kernels.base import Backend
+from fedserve.names import error_line
 from fedserve.rules.base import Rule
-from fedserve.rules.registry import default_rule, make_rule
+from fedserve.rules.registry import default_f, default_rule, make_rule
 from fedserve.tasks.task import Task
 from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator, what_would_be_stronger
+from fedserve.validation.local import personal_tensors
 from fedserve.validation.scorer import Scorer
 
 log = logging.getLogger("fedserve")
@@ -32,16 +38,77 @@ class Setup:
     quorum: int
     """With fewer usable updates, a round is abandoned."""
     training: dict[str, Any]
-    """The settings that clients get as `round_.config`."""
+    """The settings that clients get as `round_.config`, unless the task has a schedule."""
+    task: Task
+    """Without its model and data."""
+
+    @property
+    def f(self) -> int:
+        f = self.config.rule_params.get("f")
+        return default_f(self.config.updates_per_round) if f is None else int(f)
+
+    def training_in(self, number: int) -> dict[str, Any]:
+        """Raises `TaskError` if the task's schedule fails."""
+        if self.task.schedule is None:
+            return self.training
+        try:
+            scheduled = self.task.schedule(number, copy.deepcopy(self.training))
+            if not isinstance(scheduled, Mapping):
+                raise TypeError(f"it must return a dict, not {type(scheduled).__name__}")
+            text = json.dumps(dict(scheduled), allow_nan=False, default=lambda x: x.tolist())
+        except Exception as error:
+            cause = error_line(error)
+            raise TaskError(f"the task's `schedule` fails for round {number}: {cause}") from error
+        return dict(json.loads(text))
 
 
-def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | None = None) -> Setup:
+def set_up(
+    config: RunConfig, task: Task, backend: Backend, layout: Layout | None = None, number: int = 1
+) -> Setup:
+    """`number` is that of the next round."""
     layout = layout or describe(
-        task.model, frozen=config.frozen, buffers=config.buffers, tied=config.tied
+        task.model,
+        frozen=config.frozen,
+        buffers=config.buffers,
+        tied=config.tied,
+        local=config.local,
     )
+    validator = make_validator(task, layout, backend, config.config, config.seed)
+    personal = personal_tensors(task, layout) if validator else []
+    name = config.rule or default_rule(None if personal else validator, config.updates_per_round)
+    rule, quorum = _rule_and_quorum(config, name, validator)
+    if personal:
+        validator = validator if rule.needs else None
+        outcome = f"{name} may misjudge updates" if rule.needs else "it validates nothing"
+        log.warning("only the sites train %s, so the server lacks it, and %s", personal[0], outcome)
+    if not config.rule:
+        stronger = None if personal else what_would_be_stronger(task, name)
+        log.info(
+            "the default rule for this task is %s%s", name, f"; {stronger}" if stronger else ""
+        )
+    hooks = Task(None, config=task.config, schedule=task.schedule, on_round=task.on_round)
     training = {**task.config, **config.config}
-    validator = make_validator(task, layout, backend, training, config.seed)
-    name = config.rule or default_rule(validator, config.updates_per_round)
+    setup = Setup(config, layout, backend, validator, rule, name, quorum, training, hooks)
+    _try_out(setup, lambda: ModelState.of(task.model, layout), number)
+    backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
+    return setup
+
+
+def adjusted(setup: Setup, config: RunConfig, model: ModelState, number: int) -> Setup:
+    """With other settings for the same task. Raises `FedserveError` if they cannot work."""
+    name = config.rule or setup.rule_name
+    rule, quorum = _rule_and_quorum(config, name, setup.validator)
+    training = {**setup.task.config, **config.config}
+    changed = replace(
+        setup, config=config, rule=rule, rule_name=name, quorum=quorum, training=training
+    )
+    _try_out(changed, lambda: model, number)
+    more = config.rows_held * rule.matrix_copies - setup.config.rows_held
+    setup.backend.require_room(max(0, more), setup.layout.float_count)
+    return changed
+
+
+def _rule_and_quorum(config: RunConfig, name: str, validator: Scorer | None) -> tuple[Rule, int]:
     rule = make_rule(
         name,
         config.rule_params,
@@ -49,17 +116,22 @@ def set_up(config: RunConfig, task: Task, backend: Backend, layout: Layout | Non
         strict=config.strict,
         validator=validator,
     )
-    if not config.rule:
-        stronger = what_would_be_stronger(task, name)
-        log.info(
-            "the default rule for this task is %s%s", name, f"; {stronger}" if stronger else ""
-        )
-    quorum = _quorum(config, name, rule)
-    if validator and (rule.needs or config.report_score):
-        validator.try_out(ModelState.of(task.model, layout), rule.needs)
-        rule.prepare(validator)
-    backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
-    return Setup(config, layout, backend, validator, rule, name, quorum, training)
+    return rule, _quorum(config, name, rule)
+
+
+def _try_out(setup: Setup, model: Callable[[], ModelState], number: int) -> None:
+    config, validator = setup.config, setup.validator
+    training = setup.training_in(number)
+    for name, target in config.tracking:
+        if target and find_spec(name) is None:
+            raise ConfigError(f'tracking.{name} needs its package: pip install "fedserve[{name}]"')
+    if config.early_stop_rounds and validator and not (config.best_by or config.report_score):
+        raise ConfigError("early_stop_rounds needs report_score, or a site metric in best_by")
+    if validator and (setup.rule.needs or config.report_score):
+        # A warm-up may begin with a rate of zero, at which `train` would seem to be broken.
+        validator.set_training({**training, **setup.training})
+        validator.try_out(model(), setup.rule.needs)
+        setup.rule.prepare(validator)
 
 
 def _quorum(config: RunConfig, name: str, rule: Rule) -> int:

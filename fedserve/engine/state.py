@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedserve.history import ClientRecord, RoundRecord
 from fedserve.kernels.base import Vector
+from fedserve.site_metrics import Evaluation, Metrics
 from fedserve.tensors.state import ModelState
 
 Floats32 = NDArray[np.float32]
@@ -44,6 +45,9 @@ class Contribution:
     """As reported."""
     enrolled_examples: int | None = None
     staleness: int = 0
+    metrics: Metrics = field(default_factory=dict)
+    step_sum: float = 0.0
+    """Of the learning rates with which it applied SCAFFOLD's correction."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Collected:
     absent: Sequence[ClientRecord] = ()
     """The selected clients that have no update in it."""
     seconds: Mapping[str, float] = field(default_factory=dict)
+    training: Mapping[str, Any] | None = None
+    """The settings that its sites got, if not the run's own."""
+    evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

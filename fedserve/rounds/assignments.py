@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.history import ClientRecord
+from fedserve.site_metrics import Evaluation, Metrics
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Update:
     checksum: int
     integers: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     enrolled_examples: int | None = None
+    metrics: Metrics = field(default_factory=dict)
+    step_sum: float = 0.0
 
 
 class Receipt(NamedTuple):
@@ -90,3 +93,6 @@ class ClosedRound:
     """The clients that delivered nothing."""
     receipts: dict[str, Receipt]
     """Those that the round makes final."""
+    evaluations: dict[str, Evaluation]
+    training: str | None
+    """The settings that it was opened with, as JSON."""

@@ -8,7 +8,7 @@ refused, declined, failed or missing. With `max_staleness`, an assignment may ou
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ from fedserve.rounds.assignments import (
 )
 from fedserve.rounds.presence import Presence
 from fedserve.rounds.sampling import sample
+from fedserve.site_metrics import Evaluation
 
 REMEMBERED_RECEIPTS = 50_000
 
@@ -44,6 +45,9 @@ class RoundMachine:
         self._refusals: dict[str, Receipt] = {}  # of those dropped
         self._accepted: dict[str, Entry] = {}  # in order of arrival
         self._departed: set[str] = set()  # of those accepted
+        self._evaluations: dict[str, Evaluation] = {}
+        self.training: str | None = None
+        """The latest round's settings, as JSON."""
         self._receipts: OrderedDict[str, Receipt] = OrderedDict()
         self._free_slots = list(range(policy.slots))  # a heap: low rows are reused first
         self._version = 0
@@ -65,6 +69,8 @@ class RoundMachine:
                 [client, record.status, record.reason, self._refusals.get(client)]
                 for client, record in self._dropped.items()
             ],
+            "evaluations": dict(self._evaluations),
+            "training": self.training,
         }
 
     def restore(
@@ -86,6 +92,8 @@ class RoundMachine:
             self._dropped[client] = ClientRecord(client, status, reason)
             if refusal:
                 self._refusals[client] = self._remember(client, Receipt(*refusal))
+        self._evaluations = {k: Evaluation(*x) for k, x in progress.get("evaluations", {}).items()}
+        self.training = progress.get("training")
         if progress["open"]:
             self.phase = "open"
 
@@ -103,17 +111,27 @@ class RoundMachine:
         waited = now - self._quorum_since >= self.policy.start_wait_seconds
         return turnout >= self._usual_turnout or waited
 
-    def connected(self, now: float) -> int:
-        """A client that is training makes no calls, and counts until it is overdue."""
+    def connected(self, now: float, is_silent: Callable[[str], bool] = lambda _: False) -> int:
+        """A client that is training makes no calls, and counts until it is overdue or silent."""
         return self.presence.count(now) + sum(
-            now < held.due and client not in self._accepted and not self.presence.has(client, now)
+            now < held.due
+            and client not in self._accepted
+            and not (self.presence.has(client, now) or is_silent(client))
             for client, held in self._assignments.items()
         )
 
     def _turnout(self, now: float) -> int:
         return self.connected(now) + sum(not self.presence.has(c, now) for c in self._accepted)
 
-    def open(self, now: float, version: int, model: str, weights: Mapping[str, float]) -> list[str]:
+    def open(
+        self,
+        now: float,
+        version: int,
+        model: str,
+        weights: Mapping[str, float],
+        training: str | None = None,
+    ) -> list[str]:
+        self.training = training
         self._usual_turnout = min(self._turnout(now), self.policy.clients_per_round)
         self.phase, self._quorum_since = "open", None
         self.number += 1
@@ -158,6 +176,12 @@ class RoundMachine:
 
     def work_for(self, client: str) -> Assignment | None:
         return None if client in self._accepted else self._assignments.get(client)
+
+    def note_evaluation(self, client: str, model_hash: str, evaluation: Evaluation) -> None:
+        """It counts only from a selected client, and for the open round's model."""
+        if self.phase == "open" and self.work_for(client) and model_hash == self._model_hash:
+            self._evaluations[client] = evaluation
+            self.revision += 1
 
     def note_departure(self, client: str) -> None:
         if client in self._accepted and client not in self._departed:
@@ -224,18 +248,19 @@ class RoundMachine:
         self.revision += 1
         return True
 
-    def expel(self, client: str, reason: str) -> None:
+    def expel(self, client: str, reason: str, status: ClientStatus = "refused") -> None:
         """Ends a client's assignment, and discards any update that is not in a closed round."""
         self._departed.discard(client)
+        self._evaluations.pop(client, None)
         if entry := self._accepted.pop(client, None):
             heapq.heappush(self._free_slots, entry.slot)
         if held := self._assignments.get(client):
-            self.drop(client, held.round, "refused", reason)
+            self.drop(client, held.round, status, reason)
             self._receipts.pop(client, None)
 
     def expel_all(self, reason: str) -> None:
         for client in list(self._assignments):
-            self.expel(client, reason)
+            self.expel(client, reason, "missing")
 
     def _revoke(self, held: Assignment) -> None:
         if held.lease:
@@ -286,7 +311,8 @@ class RoundMachine:
         absent += self._dropped.values()
         self._dropped, self._refusals = {}, {}
         self._departed &= self._accepted.keys()
-        return ClosedRound(self.number, entries, absent, receipts)
+        evaluations, self._evaluations = self._evaluations, {}
+        return ClosedRound(self.number, entries, absent, receipts, evaluations, self.training)
 
     def settle(self, closed: ClosedRound) -> None:
         """The closed round is on disk, so its rows may be written again."""

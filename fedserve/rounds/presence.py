@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 class Presence:
     def __init__(self, idle_seconds: float) -> None:
-        self._idle_seconds = idle_seconds
+        self.idle_seconds = idle_seconds
         self._last_seen: OrderedDict[str, float] = OrderedDict()  # oldest first
 
     def seen(self, client: str, now: float) -> None:
@@ -19,7 +19,7 @@ class Presence:
         self._last_seen.pop(client, None)
 
     def _idle_too_long(self, now: float) -> int:
-        cutoff = now - self._idle_seconds
+        cutoff = now - self.idle_seconds
         return sum(1 for _ in takewhile(lambda seen: seen < cutoff, self._last_seen.values()))
 
     def expire(self, now: float) -> None:
@@ -33,7 +33,7 @@ class Presence:
         return len(self._last_seen) - self._idle_too_long(now)
 
     def has(self, client: str, now: float) -> bool:
-        return self._last_seen.get(client, -math.inf) >= now - self._idle_seconds
+        return self._last_seen.get(client, -math.inf) >= now - self.idle_seconds
 
     def __contains__(self, client: str) -> bool:
         return client in self._last_seen

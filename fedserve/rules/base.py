@@ -176,10 +176,12 @@ class RoundContext:
     parameter_count: int | None = None
     """Columns from here on are buffers, such as BatchNorm statistics. None: there are none."""
     validator: Validator | None = None
+    training: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that the round's sites got."""
     vectors: VectorMemory = field(default_factory=dict[str, NDArray[np.float32]])
     """Kept if the round commits. Set new arrays; never change one in place."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """Small JSON state, changed in place. Kept even if the round is abandoned."""
+    """Small JSON state, changed in place. Kept if the round is abandoned, or the rule switched."""
 
     def random(self) -> Generator:
         """Random numbers that depend only on the run's seed and the round."""
@@ -196,6 +198,8 @@ class Outcome:
     scores: Sequence[float] | Floats | None = None
     excluded: Mapping[int, str] = field(default_factory=dict)
     """Row -> why the rule left it out."""
+    passed_over: str | None = None
+    """Why other rows have no weight, though nothing is wrong with them."""
     standing: Mapping[int, str] = field(default_factory=dict)
     """Row -> a word for how far the rule trusts that client."""
     validation_score: float | None = None

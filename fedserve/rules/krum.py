@@ -37,7 +37,8 @@ class MultiKrum(Rule):
         weights = np.zeros(updates.n)
         weights[best] = 1 / count
         update = updates.rows[best[0]].copy() if count == 1 else updates.weighted_sum(weights)
-        return Outcome(update, self.name, weights=weights, scores=scores)
+        why = f"it takes only the most central {count} of {updates.n} updates"
+        return Outcome(update, self.name, weights=weights, scores=scores, passed_over=why)
 
 
 class Krum(MultiKrum):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedserve import plugins
-from fedserve.config import Config, RunConfig
+from fedserve.config import Config, RunConfig, TrackingConfig
 from fedserve.errors import ConfigError
 from fedserve.rules import registry as rules
 from fedserve.tasks import registry as tasks
@@ -42,8 +42,28 @@ def check_allowed(run: RunConfig, config: Config) -> None:
         if (key, text) not in used and not _lies_within(Path(text), folders):
             raise _outside(f"task_params.{key}", text)
     served = [other.weights for other in own if other.weights]
-    if run.weights and not _lies_within(run.weights, [*folders, *served]):
+    if (
+        run.weights
+        and run.weights not in served
+        and not _lies_within(run.weights, [*folders, *served])
+    ):
         raise _outside("weights", str(run.weights))
+    _check_tracking(run.tracking, [other.tracking for other in own], folders)
+
+
+def _check_tracking(wanted: TrackingConfig, own: list[TrackingConfig], folders: list[Path]) -> None:
+    """Else an operator could have the server write anywhere, or call any host."""
+    served = [each.tensorboard for each in own if each.tensorboard]
+    if (
+        wanted.tensorboard
+        and wanted.tensorboard not in served
+        and not _lies_within(wanted.tensorboard, folders)
+    ):
+        raise _outside("tracking.tensorboard", str(wanted.tensorboard))
+    if (uri := wanted.mlflow) and uri not in [each.mlflow for each in own]:
+        path = uri.removeprefix("sqlite:///")
+        if {"?", "%"} & set(path) or not _lies_within(Path(path), folders):
+            raise _outside("tracking.mlflow", uri)
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -8,12 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from fedserve.engine.engine import run_round
+from fedserve.engine.scaffold import correction
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Result
-from fedserve.history import RoundRecord
+from fedserve.errors import StateError
+from fedserve.history import RUN_STOPPED, Change, RoundRecord
+from fedserve.names import some_of
 from fedserve.rounds.assignments import ClosedRound, Entry, Policy, Update
 from fedserve.rounds.machine import REMEMBERED_RECEIPTS, RoundMachine
 from fedserve.runs.download import Downloadable
+from fedserve.runs.final_evaluation import FinalEvaluation
+from fedserve.store.best import Best, Scores, best_of
 from fedserve.store.blobs import DamagedFile
 from fedserve.store.database import disk_errors
 from fedserve.store.reader import Checkpoint
@@ -54,14 +59,17 @@ class Committer:
         newest = store.checkpoint()
         self.version = newest.version
         self.stored_state: str = store.fact("state")
-        self._state = EngineState(
+        self.round = newest.round
+        """That of the current model."""
+        self.scores = store.scores()
+        self.state = EngineState(
             store.kept_model()[1],
             store.blob("optimizer", newest.round) or {},
             store.fact("notes"),
             _VectorsOnDisk(store, newest.round),
         )
-        self.model = Downloadable(setup.layout.exchanged, self._state.model.tensors())
-        self.frozen = Downloadable(setup.layout.frozen, self._state.model.frozen)
+        self.model = Downloadable(setup.layout.exchanged, self.state.model.tensors())
+        self.frozen = Downloadable(setup.layout.frozen, self.state.model.frozen)
         self.description = pb.DescribeResponse(
             tensors=to_messages(setup.layout),
             layout_hash=setup.layout.hash,
@@ -69,6 +77,7 @@ class Committer:
             update_dtype=setup.config.transfer,
             config_json=json.dumps(setup.training),
             declared_order=declared_order,
+            local=setup.layout.local,
         ).SerializeToString()
         self.rows = setup.backend.row_store(
             policy.slots,
@@ -83,19 +92,48 @@ class Committer:
         self._store.close()
 
     def sampling_weights(self) -> Mapping[str, float]:
-        return self.setup.rule.sampling_weights(self._state.notes)
+        return self.setup.rule.sampling_weights(self.state.notes)
+
+    def training_in(self, number: int) -> str:
+        return json.dumps(self.setup.training_in(number))
+
+    def correction(self, client: str) -> Floats32:
+        return correction(self.state.vectors, client, self.setup.layout.parameter_count)
+
+    def final_evaluation(self, latest_number: int) -> FinalEvaluation:
+        last = None
+        with suppress(StateError):  # a damaged record has been reported
+            last = next(iter(self._store.history_before(None, 1)), None)
+        return FinalEvaluation(last, latest_number, self.model.hash)
+
+    def save_evaluation(self, record: RoundRecord) -> None:
+        with disk_errors(self._store.folder):
+            scores = self._with_evaluation(record)
+            self._store.put_evaluation(record, {"scores": _stored(scores)})
+        self.scores = scores
+
+    def _with_evaluation(self, record: RoundRecord) -> dict[int, Scores]:
+        """Fewer sites than a round needs may not decide which model is the best."""
+        config, quorum = self.setup.config, self.setup.quorum
+        medians = {
+            name: record.metrics[name]
+            for name, detail in record.metric_details.items()
+            if detail.sites >= quorum and (detail.source == "evaluate" or name == config.best_by)
+        }
+        own = self.scores[self.round]
+        return self.scores | {self.round: replace(own, sites=own.sites | medians)}
 
     def restored_machine(self, roster: Mapping[str, int | None] | None) -> RoundMachine:
         """As it was last saved, with the updates that are held for clients that left."""
         machine, progress = RoundMachine(self._policy, roster), self._store.fact("progress")
         receipts = self._store.receipts(REMEMBERED_RECEIPTS)
         machine.restore(progress, receipts, time.monotonic(), self.version, self.model.hash)
-        for client, (name, examples, checksum, enrolled) in progress["held"].items():
+        for client, (name, examples, checksum, *details) in progress["held"].items():
             lease = machine.begin_upload(client)
             with suppress(DamagedFile):
                 arrays = self._store.held.read(name)
                 self.rows.write(lease.slot, 0, as_bytes(arrays["floats"]))
-                machine.accept(lease, Update(examples, checksum, arrays["integers"], enrolled))
+                machine.accept(lease, Update(examples, checksum, arrays["integers"], *details))
                 machine.note_departure(client)
                 self._held[client] = progress["held"][client]
             machine.drop(client, lease.assignment.round, "missing", "its stored update was lost")
@@ -117,7 +155,14 @@ class Committer:
             if not fields or fields[2] != update.checksum:
                 floats = self.setup.backend.to_host(self.rows.row(entry.slot))
                 name = self._store.held.write({"floats": floats, "integers": update.integers})
-                fields = [name, update.examples, update.checksum, update.enrolled_examples]
+                fields = [
+                    name,
+                    update.examples,
+                    update.checksum,
+                    update.enrolled_examples,
+                    update.metrics,
+                    update.step_sum,
+                ]
             self._held[entry.client_id] = fields
         return self._held
 
@@ -128,21 +173,44 @@ class Committer:
         to_hold: Sequence[Entry],
         opened_at: float,
         seconds: Mapping[str, float],
+        is_stopped: bool,
     ) -> RoundRecord:
         """Commits or abandons the round, durably."""
         sent = list(map(self._contribution, closed.entries))
-        collected = Collected(closed.number, opened_at, time.time(), sent, closed.absent, seconds)
-        result = run_round(self.setup, self._state, collected)
+        training = json.loads(closed.training) if closed.training else self.setup.training
+        times = opened_at, time.time()
+        collected = Collected(
+            closed.number, *times, sent, closed.absent, seconds, training, closed.evaluations
+        )
+        result = run_round(self.setup, self.state, collected)
+        record = result.record
+        record.config, record.evaluated_round = training, self.round
+        if is_stopped:
+            record.reason = RUN_STOPPED
+        self._warn_of_absent_metric(record)
         with disk_errors(self._store.folder):
+            record.changes = [Change(**fields) for fields in self._store.fact("changes")]
+            scores = self._with_evaluation(record)
+            if record.status == "committed":
+                scores[record.number] = Scores(self.version + 1, record.validation_score)
             progress = {**progress, "held": self._hold(to_hold)}
-            closing = Closing(result.record, progress, closed.receipts)
-            if result.record.status == "committed":
-                self._commit(result, closing)
+            facts = {"scores": _stored(scores), **({"changes": []} if record.changes else {})}
+            closing = Closing(record, progress, closed.receipts, facts)
+            if record.status == "committed":
+                self._commit(result, closing, best_of(scores, self.setup.config))
             else:
                 self._store.abandon(closing, result.state.notes)
-                self._state = result.state
+                self.state = result.state
+            self.scores = {number: scores[number] for number in self._store.kept_rounds()}
             self._store.held.keep_only([fields[0] for fields in self._held.values()])
         return result.record
+
+    def _warn_of_absent_metric(self, record: RoundRecord) -> None:
+        wanted = self.setup.config.best_by
+        if wanted and record.status == "committed" and wanted not in record.metrics:
+            reported = some_of(sorted(record.metrics)) or "none"
+            alert = f"best_by is {wanted!r}, but the metrics that most sites report are: {reported}"
+            record.alert = "; ".join(filter(None, [record.alert, alert]))
 
     def _contribution(self, entry: Entry) -> Contribution:
         update = entry.update
@@ -153,21 +221,29 @@ class Committer:
             update.examples,
             update.enrolled_examples,
             entry.staleness,
+            update.metrics,
+            update.step_sum,
         )
 
-    def _commit(self, result: Result, closing: Closing) -> None:
+    def _commit(self, result: Result, closing: Closing, best: Best | None) -> None:
         started, record, state = time.perf_counter(), result.record, result.state
         model = Downloadable(self.setup.layout.exchanged, state.model.tensors())
         blobs: dict[str, Arrays] = {"model": state.model.to_arrays()}
         blobs |= {f"rule/{key}": {"vector": vector} for key, vector in result.vectors.items()}
-        if state.moments or self._state.moments:
+        if state.moments or self.state.moments:
             blobs["optimizer"] = state.moments
         staged = self._store.stage(record.number, blobs)
         record.model_hash = model.hash
         record.seconds["commit"] = time.perf_counter() - started
         checkpoint = Checkpoint(record.number, self.version + 1, dict(state.notes))
         config = self.setup.config
-        retention = Retention(config.keep_checkpoints, config.keep_milestones)
+        retention = Retention(
+            config.keep_checkpoints, config.keep_milestones, best.round if best else None
+        )
         self._store.commit(closing, checkpoint, staged, retention)
-        self._state = replace(state, vectors=_VectorsOnDisk(self._store, record.number))
-        self.model, self.version = model, checkpoint.version
+        self.state = replace(state, vectors=_VectorsOnDisk(self._store, record.number))
+        self.model, self.version, self.round = model, checkpoint.version, record.number
+
+
+def _stored(scores: Mapping[int, Scores]) -> dict[int, Any]:
+    return {number: vars(each) for number, each in scores.items()}

@@ -8,9 +8,12 @@ _STRANGERS_SECONDS = 5  # a site that is waiting for a server calls more often t
 
 class ExpectedSites:
     def __init__(self, idle_seconds: float, deadline_seconds: float) -> None:
-        self.longest_wait = 2 * deadline_seconds + idle_seconds
-        self._idle, self._busy = Presence(idle_seconds), Presence(self.longest_wait)
+        self._idle, self._busy = Presence(idle_seconds), Presence(idle_seconds)
         self._anyone_until = 0.0
+        self.allow_for(deadline_seconds)
+
+    def allow_for(self, deadline_seconds: float) -> None:
+        self.longest_wait = self._busy.idle_seconds = 2 * deadline_seconds + self._idle.idle_seconds
 
     def heard(self, client: str, now: float, *, busy: bool = False) -> None:
         """A `busy` site has work, and makes no calls until it asks for more."""
@@ -18,6 +21,9 @@ class ExpectedSites:
         for sites in (self._idle, self._busy):
             sites.expire(now)
         (self._busy if busy else self._idle).seen(client, now)
+
+    def renew(self, client: str, now: float) -> None:
+        self.heard(client, now, busy=client in self._busy)
 
     def forget(self, client: str) -> None:
         self._idle.forget(client)

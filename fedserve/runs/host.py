@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fedserve.config import Config, RunConfig
 from fedserve.errors import ConfigError, DiskError, FedserveError, unknown_choice
 from fedserve.history import RoundRecord
 from fedserve.runs.allowlist import check_allowed
 from fedserve.runs.embedding import Embedding
-from fedserve.runs.lifecycle import Origin
+from fedserve.runs.lifecycle import Hosting, Origin
 from fedserve.runs.run import Run
 from fedserve.store.directory import run_folder, run_names
 from fedserve.store.reader import RunReader
@@ -24,6 +24,7 @@ class RunHost:
         self.listeners: list[Callable[[str, RoundRecord], None]] = []
         """Each is called on the event loop with a run's name and each of its rounds."""
         self.admits: Callable[[str, str], bool] = lambda run, client: True
+        self.enrolled: Callable[[str], Iterable[str]] = lambda run: ()
         self.draining = False
         self._drivers: dict[str, asyncio.Task[None]] = {}
         self._adding = asyncio.Lock()
@@ -108,10 +109,13 @@ class RunHost:
             for listener in self.listeners:
                 listener(config.name, record)
 
-        def admits(client: str) -> bool:
-            return self.admits(config.name, client)
-
-        run = Run(config, self.config, origin, embedding, admits, on_round)
+        hosting = Hosting(
+            lambda client: self.admits(config.name, client),
+            lambda: self.enrolled(config.name),
+            lambda wanted: check_allowed(wanted, self._file),
+            on_round,
+        )
+        run = Run(config, self.config, origin, embedding, hosting)
         try:
             await run.load()
         except BaseException as error:

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Self
 
 from fedserve.errors import StateError
-from fedserve.history import Backdoor, RoundOutline, RoundRecord
-from fedserve.runs.snapshot import MAX_LISTED, Alert, BackdoorStatus, LatestRecord
+from fedserve.history import Backdoor, ClientRecord, RoundOutline, RoundRecord
+from fedserve.names import some_of
+from fedserve.runs.snapshot import MAX_LISTED, Alert, BackdoorStatus, LatestRecord, MetricStatus
+from fedserve.site_metrics import MAX_METRICS
 from fedserve.store.reader import RunReader
 
 MAX_CLIENTS = 2000
 _MAX_BACKDOORS = 10
+_FAILURES_TO_ALERT, _ALERT_ROUNDS = 3, 20
 _MAX_ROUNDS, _MAX_CLIENT_RECORDS = 1000, 20_000
 
 
@@ -27,7 +30,8 @@ class RecentHistory:
         self.last_round: RoundOutline | None = None
         self.validation_score: float | None = None
         self.estimated_attackers: int | None = None
-        self.alert: Alert | None = None
+        self.metrics: dict[str, MetricStatus] = {}  # longest unreported first
+        self._alert: Alert | None = None
         self._backdoors: dict[int, BackdoorStatus] = {}
 
     @classmethod
@@ -43,22 +47,46 @@ class RecentHistory:
         self.last_round = record.outline()
         if record.status == "rolled-back":
             return
+        self._add_metrics(record)
         if record.status == "committed":
             self.validation_score = record.validation_score
         if record.chosen:  # else the rule did not run, and its last word stands
             self.estimated_attackers = record.estimated_attackers
-            self.alert = Alert(record.number, record.alert) if record.alert else None
+            self._alert = Alert(record.number, record.alert) if record.alert else None
         for backdoor in record.backdoors:
             self._add_backdoor(backdoor, record.number)
         for client in record.clients:
             earlier = self.clients.pop(client.client_id, None)
-            latest = self.clients[client.client_id] = LatestRecord(
-                **vars(client), round=record.number
-            )
-            if earlier and not latest.standing:
-                latest.standing = earlier.standing
+            self.clients[client.client_id] = _latest(client, record, earlier)
         while len(self.clients) > MAX_CLIENTS:
             self.clients.popitem(last=False)
+
+    @property
+    def alert(self) -> Alert | None:
+        """The rule's; or else one for the sites that round after round have no update."""
+        last = self.last_round
+        if self._alert or last is None:
+            return self._alert
+        failing = [
+            row
+            for row in self.clients.values()
+            if row.failures_in_a_row >= _FAILURES_TO_ALERT
+            and last.number - row.round < _ALERT_ROUNDS
+        ]
+        if not failing:
+            return None
+        names = some_of(sorted(f"{row.client_id} ({row.status})" for row in failing))
+        text = f"no usable update in {_FAILURES_TO_ALERT} or more rounds running from {names}"
+        return Alert(max(row.round for row in failing), text)
+
+    def _add_metrics(self, record: RoundRecord) -> None:
+        for name, detail in record.metric_details.items():
+            self.metrics.pop(name, None)
+            self.metrics[name] = MetricStatus(
+                **vars(detail), name=name, median=record.metrics[name], round=record.round_of(name)
+            )
+        for name in list(self.metrics)[: -2 * MAX_METRICS]:
+            del self.metrics[name]
 
     def _add_backdoor(self, news: Backdoor, number: int) -> None:
         known = self._backdoors.pop(news.target, None)
@@ -81,5 +109,26 @@ class RecentHistory:
         return sorted(self.clients.values(), key=_concern)[:limit]
 
 
-def _concern(row: LatestRecord) -> tuple[bool, bool, bool, str]:
-    return row.standing != "excluded", row.standing != "suspect", not row.reason, row.client_id
+def _latest(
+    client: ClientRecord, record: RoundRecord, earlier: LatestRecord | None
+) -> LatestRecord:
+    if earlier and record.status == "evaluated":
+        return replace(
+            earlier, metrics=earlier.metrics | client.metrics, last_heard=record.closed_at
+        )
+    latest = LatestRecord(**vars(client), round=record.number)
+    earlier = earlier or latest
+    has_failed = client.is_incident and client.status in ("refused", "missing")
+    if not latest.standing and not (has_failed and earlier.standing == "trusted"):
+        latest.standing = earlier.standing
+    is_unheard = client.status in ("missing", "pending")
+    latest.last_heard = earlier.last_heard if is_unheard else record.closed_at
+    latest.last_incident = record.number if client.is_incident else earlier.last_incident
+    latest.incidents = earlier.incidents + client.is_incident
+    latest.failures_in_a_row = (earlier.failures_in_a_row + 1) * has_failed
+    return latest
+
+
+def _concern(row: LatestRecord) -> tuple[bool, bool, bool, int, str]:
+    doubts = row.standing != "excluded", row.standing != "suspect", not row.is_incident
+    return *doubts, -row.incidents, row.client_id

@@ -1,182 +1,132 @@
 """Opens a run's folder: creates it, or checks that it is still the same run."""
 
 import json
-import logging
-from contextlib import ExitStack
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedserve.config import RunConfig, ServerConfig
-from fedserve.engine.setup import Setup, set_up
+from fedserve.engine.setup import Setup, adjusted, set_up
 from fedserve.errors import ConfigError, StateError
 from fedserve.kernels.devices import choose_backend
 from fedserve.rounds.assignments import Policy
 from fedserve.rounds.machine import RoundMachine
-from fedserve.rules.registry import default_f
 from fedserve.runs.committer import Committer
 from fedserve.runs.embedding import Embedding
-from fedserve.store.blobs import checksum
+from fedserve.runs.initial import initial
+from fedserve.runs.settings import FIXED, OF_A_ROUND, Steering, Table, differing
+from fedserve.runs.steering import Helm, resolved, with_kept_defaults
+from fedserve.store.best import Scores
 from fedserve.store.database import disk_errors
 from fedserve.store.directory import DATABASE, run_folder
 from fedserve.store.disk import Disk
 from fedserve.store.writer import RunWriter
-from fedserve.tasks.registry import load_task
 from fedserve.tasks.task import Task
-from fedserve.tensors.arrays import as_numpy
-from fedserve.tensors.files import read_weights
 from fedserve.tensors.layout import Layout
-from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
-
-log = logging.getLogger("fedserve")
-
-# Settings that may differ when a run resumes. Any other change would make it a different run.
-_ADJUSTABLE = {
-    "rounds",
-    "min_clients",
-    "deadline_seconds",
-    "start_wait_seconds",
-    "keep_checkpoints",
-    "keep_milestones",
-    "report_score",
-    "device",
-}
 
 
 def open_run(
-    config: RunConfig, server: ServerConfig, origin: str, embedding: Embedding
-) -> tuple[RoundMachine, Committer]:
-    """A refusal changes no file."""
-    folder, disk = run_folder(server.state_dir, config.name), embedding.disk or Disk()
-    backend = embedding.backend or choose_backend(config.device or server.device, server.threads)
-    facts: dict[str, Any] = {"config": config.model_dump(mode="json"), "origin": origin}
+    given: RunConfig,
+    server: ServerConfig,
+    origin: str,
+    embedding: Embedding,
+    permit: Callable[[RunConfig], None],
+) -> tuple[RoundMachine, Committer, Helm]:
+    """A refusal changes no file. `permit` refuses what an operator may not set."""
+    folder, disk = run_folder(server.state_dir, given.name), embedding.disk or Disk()
+    backend = embedding.backend or choose_backend(given.device or server.device, server.threads)
+    facts: dict[str, Any] = {"config": given.model_dump(mode="json"), "origin": origin}
     with ExitStack() as on_error:
-        store = None
+        store, steering, number = None, Steering(), 1
         if (folder / DATABASE).exists():
             store = on_error.enter_context(RunWriter(folder, disk))
-        config = _with_f(_with_rule(config, store), store)
-        task, layout, weights = _initial(config, embedding, store)
-        setup = set_up(config, task, backend, layout)
-        policy = _policy(setup, server)
-        meaning = _meaning(setup, weights)
-        order = [] if weights else list(named_tensors(task.model))
+            earlier = RunConfig.parse(store.fact("config")).model_dump(mode="json")
+            steering = Steering(**store.fact("steering")).after_edit(earlier, facts["config"])
+            progress = store.fact("progress")
+            number = progress["number"] + (not progress["open"])
+        config = steering.applied_to(given)
+        if steering.overrides:
+            permit(config)
+        config = with_kept_defaults(config, store)
+        task, order, layout, weights = initial(config, embedding.task, store)
+        setup = set_up(config, task, backend, layout, number)
+        wanted = resolved(setup, weights)
         with disk_errors(folder):
             if store is None:
-                facts |= {"meaning": meaning, "layout": setup.layout.to_json(), "state": "running"}
-                store = on_error.enter_context(_create(folder, facts, task, setup.layout, disk))
-            elif differences := _differences(store, meaning, setup.layout):
-                raise StateError(
-                    f"run {config.name!r} in {folder} cannot resume with other settings: "
-                    f"{'; '.join(differences)}. "
-                    "Change them back, or use a new run name or state_dir"
-                )
+                facts |= {"meaning": wanted, "layout": setup.layout.to_json(), "state": "running"}
+                store = on_error.enter_context(_create(folder, facts, task, setup, disk))
+            _refuse_another_run(store, wanted, setup.layout)
             del task
+            setup, is_deferred = _for_the_open_round(setup, store, wanted)
             budget = server.memory_budget_mb
+            policy = _policy(setup, server, store.fact("progress"))
             committer = Committer(setup, policy, store, order, budget and budget << 20)
             machine = committer.restored_machine(embedding.roster)
-            store.set_facts(config=facts["config"], origin=origin)
+            helm = Helm(store, committer, given, steering, permit)
+            helm.note_start(facts, wanted, is_deferred)
         on_error.pop_all()
-    return machine, committer
+    return machine, committer, helm
 
 
-def _with_rule(config: RunConfig, store: RunWriter | None) -> RunConfig:
-    """A run that has never been given a rule keeps the default that it began with."""
-    if config.rule or not store or store.fact("config")["rule"]:
-        return config
-    return config.model_copy(update={"rule": store.fact("meaning")["rule"]})
+def _for_the_open_round(setup: Setup, store: RunWriter, wanted: Table) -> tuple[Setup, bool]:
+    """It ends with the settings that it began with, if they still work."""
+    progress, active = store.fact("progress"), store.settings()
+    if progress["open"] and any(active[key] != wanted[key] for key in OF_A_ROUND):
+        kept = {key: active[key] for key in (*OF_A_ROUND, "min_clients")}
+        with suppress(ConfigError, StateError):
+            config = RunConfig.parse(setup.config.model_dump(mode="json") | kept)
+            return adjusted(setup, config, store.kept_model()[1], progress["number"]), True
+    return setup, False
 
 
-def _with_f(config: RunConfig, store: RunWriter | None) -> RunConfig:
-    """A run that has never been given an f keeps the one that it began with."""
-    if config.rule_params.get("f") is not None:
-        return config
-    f = default_f(config.updates_per_round)
-    if store and store.fact("config")["rule_params"].get("f") is None:
-        f = store.fact("meaning")["rule_params"]["f"]
-    return config.model_copy(update={"rule_params": {**config.rule_params, "f": f}})
-
-
-def _initial(
-    config: RunConfig, embedding: Embedding, store: RunWriter | None
-) -> tuple[Task, Layout | None, str | None]:
-    """The task; its layout, if it has no model to show one; and what identifies `weights`."""
-    if embedding.task:
-        return embedding.task, None, None
-    if config.task:
-        return load_task(config.task, config.task_params, config.seed), None, None
-    if not config.weights:
-        raise ConfigError(
-            f'run {config.name!r} needs task = "NAME" or weights = "FILE.safetensors"'
-        )
-    if store and _began_with(config.weights, store):
-        log.info("resuming from the state directory; %s is not read again", config.weights)
-        layout = Layout.from_json(store.fact("layout"))
-        return Task(model={}), layout, store.fact("meaning")["weights"]
-    model = read_weights(config.weights)
-    digest = checksum({name: as_numpy(tensor) for name, tensor in model.items()})
-    return Task(model), None, f"a file with checksum {digest}"
-
-
-def _began_with(weights: Path, store: RunWriter) -> bool:
-    """The file may be gone, or an export may have replaced it. Only another one is a change."""
-    earlier = store.fact("config")["weights"]
-    return bool(earlier) and (Path(earlier).name == weights.name or not weights.exists())
-
-
-def _policy(setup: Setup, server: ServerConfig) -> Policy:
-    config = setup.config
+def _policy(setup: Setup, server: ServerConfig, progress: Table) -> Policy:
+    config, rounds = setup.config, [number for _, number, _, _ in progress["assignments"]]
+    current = rounds.count(progress["number"]) if progress["open"] else 0
     return Policy(
         clients_per_round=config.clients_per_round,
         quorum=setup.quorum,
         deadline_seconds=config.deadline_seconds,
         start_wait_seconds=config.start_wait_seconds,
         idle_seconds=server.limits.idle_seconds,
-        slots=config.rows_held,
+        # Stragglers may date from settings that allowed more of them.
+        slots=max(config.rows_held, current) + len(rounds) - current,
         seed=config.seed,
         max_staleness=config.max_staleness,
         buffer_size=config.buffer_size,
     )
 
 
-def _meaning(setup: Setup, weights: str | None) -> dict[str, Any]:
-    """Everything that must stay the same for a stored run to resume."""
-    meaning = setup.config.model_dump(mode="json", exclude=_ADJUSTABLE)
-    meaning.update(rule=setup.rule_name, config=setup.training, weights=weights)
-    meaning["task_params"].pop("data_dir", None)  # data may move
-    meaning["rule_params"].pop("backdoors", None)  # guard's search may be turned on and off
-    return meaning
-
-
-def _create(
-    folder: Path, facts: dict[str, Any], task: Task, layout: Layout, disk: Disk
-) -> RunWriter:
-    state = ModelState.of(task.model, layout)
+def _create(folder: Path, facts: Table, task: Task, setup: Setup, disk: Disk) -> RunWriter:
+    state, validator = ModelState.of(task.model, setup.layout), setup.validator
     blobs = {
         "model": state.to_arrays(),
         **({"frozen": state.frozen_arrays()} if state.frozen else {}),
     }
-    return RunWriter.create(folder, facts, blobs, disk)
+    # A warm start may never be bettered.
+    is_scored = validator and setup.config.report_score and setup.config.weights
+    score = validator.score(validator.set_state(state)) if validator and is_scored else -math.inf
+    scores = {0: asdict(Scores(0, score if math.isfinite(score) else None))}
+    return RunWriter.create(folder, facts | {"scores": scores}, blobs, disk)
 
 
-def _differences(store: RunWriter, meaning: dict[str, Any], layout: Layout) -> list[str]:
-    # A setting that the stored run does not mention did not exist yet, and so had its default.
-    stored = _flat(RunConfig().model_dump(mode="json")) | _flat(store.fact("meaning"))
-    before = {key: value for key, value in stored.items() if key.split(".")[0] in meaning}
-    after = _flat(json.loads(json.dumps(meaning)))
-    for described, tensors in ((before, Layout.from_json(store.fact("layout"))), (after, layout)):
+def _refuse_another_run(store: RunWriter, wanted: Table, layout: Layout) -> None:
+    def identity(settings: Table, tensors: Layout) -> Table:
+        described = {key: settings[key] for key in FIXED}
         for spec in tensors.specs:
             described[f"tensor {'='.join(spec.names)}"] = f"{spec.role} {spec.dtype}{spec.shape}"
-    return [
-        f"{key} was {before.get(key, 'absent')} and is now {after.get(key, 'absent')}"
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key)
-    ][:5]
+        return dict(json.loads(json.dumps(described)))
 
-
-def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    before = identity(store.settings(), Layout.from_json(store.fact("layout")))
+    differences = [
+        "{} was {} and is now {}".format(key, *("absent" if x is None else x for x in values))
+        for key, values in differing(before, identity(wanted, layout)).items()
+    ]
+    if differences:
+        raise StateError(
+            f"run {wanted['name']!r} in {store.folder} cannot resume with other settings: "
+            f"{'; '.join(differences[:5])}. Change them back, or use a new run name or state_dir"
         )
-    return flat

@@ -4,11 +4,12 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fedserve.errors import DeviceError, NotOnOffer, UpdateRefused
+from fedserve.errors import DeviceError, NotOnOffer, StateError, UpdateRefused
 from fedserve.history import ClientStatus
 from fedserve.rounds.assignments import Receipt
 from fedserve.runs.download import Downloadable
@@ -16,7 +17,10 @@ from fedserve.runs.errors import Busy, RunUnavailable
 from fedserve.runs.lifecycle import Lifecycle, Loaded
 from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
 from fedserve.runs.upload import Upload, check_header
+from fedserve.site_metrics import Evaluation
+from fedserve.store.best import best_of
 from fedserve.wire import federation_pb2 as pb
+from fedserve.wire.chunks import as_bytes, frame
 from fedserve.wire.options import MAX_POLL_SECONDS
 
 _jitter = random.Random()  # not the global generator, which a task may have seeded
@@ -42,12 +46,14 @@ class Run(Lifecycle):
         description = pb.DescribeResponse(caller=pb.Caller(run=self.name, client_id=client))
         description.MergeFromString(self._live.committer.description)
         self._expected.heard(client, time.monotonic())
+        self._attendance.heard(client)
         return description
 
-    async def poll(self, client: str) -> pb.PollResponse:
+    async def poll(self, client: str, evaluates: bool = False) -> pb.PollResponse:
         """Makes the client eligible, and waits a few seconds for news."""
         if self._draining:
             raise RunUnavailable("the server is shutting down")
+        await self._loading()
         loaded, limits, now = self._live, self._server.limits, time.monotonic()
         machine, presence = loaded.machine, loaded.machine.presence
         if client not in presence:
@@ -57,7 +63,8 @@ class Run(Lifecycle):
             self._changed.set()
         presence.seen(client, now)
         self._expected.heard(client, now)
-        if not (self.over or machine.work_for(client)):
+        self._attendance.heard(client)
+        if not (self.offers_final_model or machine.work_for(client)):
             # Clients that came together must not all come back together, again and again.
             seconds = min(MAX_POLL_SECONDS, limits.idle_seconds / 3) * _jitter.uniform(0.6, 1)
             try:
@@ -66,32 +73,101 @@ class Run(Lifecycle):
                 if client not in self._polls:
                     presence.forget(client)
                 raise
+        await self._loading()
+        if self._loaded is not loaded:
+            return pb.PollResponse()
         if machine.phase == "open" and machine.work_for(client):
             await self._saved(loaded)  # else a crash could take back work that has begun
-        return self._news(client)
+        return self._news(client, evaluates)
 
-    def _news(self, client: str) -> pb.PollResponse:
-        if self.over:
-            self._expected.heard(client, time.monotonic())
-            return pb.PollResponse(finished=pb.Finished(model_hash=self._live.committer.model.hash))
-        if held := self._live.machine.work_for(client):
+    async def _loading(self) -> None:
+        """Waits while new settings are taken up, which is no failure to report."""
+        if self._loaded is None and self._state != "failed":
+            async with self._turn:
+                pass
+
+    def _news(self, client: str, evaluates: bool) -> pb.PollResponse:
+        machine, committer = self._live.machine, self._live.committer
+        if self.offers_final_model:
+            self._expected.heard(client, time.monotonic(), busy=evaluates)
+            return pb.PollResponse(finished=pb.Finished(model_hash=committer.model.hash))
+        if held := machine.work_for(client):
             self._expected.heard(client, time.monotonic(), busy=True)
-            assignment = pb.Assignment(round=held.round, model_hash=held.model_hash)
-            return pb.PollResponse(assignment=assignment)
+            self._attendance.began_work(client)
+            return pb.PollResponse(
+                assignment=pb.Assignment(round=held.round, model_hash=held.model_hash),
+                config_json=machine.training,
+                has_correction=self.config.scaffold,
+            )
         if self.state == "stalled":  # the cause names other sites, so it is the operator's to read
             raise RunUnavailable(f"run {self.name} has stalled: its last rounds changed nothing")
         return pb.PollResponse()
 
-    def download(self, client: str, hash_: str) -> tuple[int, Iterator[bytes]]:
-        """The payload's size, and its messages."""
+    def download(self, client: str, hash_: str | None) -> tuple[int, AsyncGenerator[bytes, None]]:
+        """The payload's size, and its messages. Without a hash, it is the site's correction."""
         loaded = self._live
+        if hash_ is None:
+            return 4 * loaded.committer.setup.layout.parameter_count, self._correction(
+                loaded, client
+            )
         frozen, model = loaded.committer.frozen, loaded.committer.model
         payload = frozen if hash_ == frozen.hash else model
-        if hash_ != payload.hash or not (self.over or loaded.machine.work_for(client)):
+        if hash_ != payload.hash or not (
+            self.offers_final_model or loaded.machine.work_for(client)
+        ):
             raise NotOnOffer("that model is not on offer")
         return payload.nbytes, self._messages(loaded, client, payload)
 
-    def _messages(self, loaded: Loaded, client: str, payload: Downloadable) -> Iterator[bytes]:
+    async def _correction(self, loaded: Loaded, client: str) -> AsyncGenerator[bytes, None]:
+        """It is read only once the first message is wanted, so as to count against the budget."""
+        async with self._turn:
+            if not (
+                self._loaded is loaded and self.config.scaffold and loaded.machine.work_for(client)
+            ):
+                raise NotOnOffer("no correction is on offer")
+            try:
+                vector = await self._worker.do(lambda: loaded.committer.correction(client))
+            except StateError as error:
+                self._fault = error
+                raise self._unavailable() from None
+        for message in frame([as_bytes(vector)]):
+            yield message
+            self.traffic.downloaded_bytes += len(message)
+
+    async def report(self, client: str, model_hash: str, evaluation: Evaluation) -> None:
+        """Of the open round's model, or of the final one. Any other is ignored."""
+        await self._loading()
+        loaded = self._live
+        self._attendance.heard(client)
+        if not self.offers_final_model:
+            loaded.machine.note_evaluation(client, model_hash, evaluation)
+            await self._saved(loaded)
+        elif model_hash == loaded.committer.model.hash:
+            await asyncio.shield(self._report_final(loaded, client, evaluation))
+
+    async def _report_final(self, loaded: Loaded, client: str, evaluation: Evaluation) -> None:
+        """Two turns, so that sites which report together share one write."""
+        with suppress(Exception):
+            async with self._taking_turn():
+                if self._loaded is loaded:
+                    final = await self._evaluation()
+                    if (
+                        client in final.reports
+                        or len(final.reports) < self._server.limits.max_clients
+                    ):
+                        final.add(client, evaluation)
+            async with self._taking_turn():
+                if self._loaded is loaded:
+                    await self._save_evaluation()
+        if self._loaded is not loaded:
+            raise self._unavailable()
+
+    def note_turned_away(self, client: str, reason: str) -> None:
+        self._attendance.heard(client, "turned-away", reason)
+
+    async def _messages(
+        self, loaded: Loaded, client: str, payload: Downloadable
+    ) -> AsyncGenerator[bytes, None]:
         started = time.perf_counter()
         if assignment := loaded.machine.work_for(client):
             assignment.working = True
@@ -101,8 +177,8 @@ class Run(Lifecycle):
                 raise NotOnOffer("the round is over")
             yield message
             self.traffic.downloaded_bytes += len(message)
-            if self.over:
-                self._expected.heard(client, time.monotonic())
+            if self.offers_final_model:
+                self._expected.renew(client, time.monotonic())
         seconds = self._transfer_seconds
         seconds["download"] = max(seconds["download"], time.perf_counter() - started)
 
@@ -114,7 +190,9 @@ class Run(Lifecycle):
         chunks: AsyncIterator[memoryview],
     ) -> Receipt:
         """No chunk is read until the header has passed its checks."""
+        await self._loading()
         loaded, number = self._live, header.assignment.round
+        self._attendance.ended_work(client)
         receipt = loaded.machine.earlier_receipt(client, number, header.checksum)
         if receipt is None:
             receipt = Receipt(number, header.checksum)
@@ -170,7 +248,9 @@ class Run(Lifecycle):
 
     async def decline(self, client: str, number: int, reason: str, misfit: bool) -> None:
         """A client whose model is a `misfit` for the layout is recorded as refused."""
+        await self._loading()
         loaded = self._live
+        self._attendance.heard(client)
         if loaded.machine.drop(client, number, "refused" if misfit else "declined", reason):
             loaded.machine.presence.seen(client, time.monotonic())
             self._changed.set()
@@ -186,10 +266,11 @@ class Run(Lifecycle):
         if held := machine.work_for(client):
             if held.round == kept_round:
                 return False
-            machine.drop(client, held.round, status, reason)
+            machine.drop(client, held.round, status, reason or "the client left")
         machine.note_departure(client)
         machine.presence.forget(client)
         self._expected.forget(client)
+        self._attendance.heard(client, "left", reason or None)
         self._changed.set()
         await self._saved(loaded)
         return True
@@ -206,7 +287,7 @@ class Run(Lifecycle):
     def expected_sites(self) -> list[str]:
         return self._expected.names(time.monotonic())
 
-    def snapshot(self) -> RunStatus:
+    def snapshot(self, with_sites: bool = True) -> RunStatus:
         config, recent, last = self.config, self._recent, self._recent.last_round
         status = RunStatus(
             name=self.name,
@@ -227,11 +308,22 @@ class Run(Lifecycle):
             backdoors=recent.backdoors(),
             clients=recent.of_most_concern(MAX_LISTED),
             client_count=len(recent.clients),
+            metrics=[recent.metrics[name] for name in sorted(recent.metrics)],
         )
+        if with_sites:
+            present = self._loaded.machine if self._loaded else None
+            status.sites = self._attendance.sites(
+                present, self._hosting.enrolled(), recent.clients
+            )[:MAX_LISTED]
         if self._loaded:
             machine, committer, now = self._loaded.machine, self._loaded.committer, time.monotonic()
             status.rule, status.min_clients = committer.setup.rule_name, committer.setup.quorum
-            status.committed, status.connected = committer.version, machine.connected(now)
+            status.committed, status.best = committer.version, best_of(committer.scores, config)
+            status.connected = machine.connected(now, self._attendance.is_silent)
+            status.stopped_early, status.pending_changes = (
+                self.stopped_early,
+                self._loaded.helm.pending,
+            )
             if machine.phase != "waiting":
                 awaited = machine.awaited()
                 status.open_round = OpenRoundStatus(

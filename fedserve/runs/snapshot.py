@@ -1,11 +1,14 @@
 """A run as the operator sees it. These fields are those of `status --json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from fedserve.history import ClientRecord, RoundOutline
+from fedserve.history import Change, ClientRecord, MetricDetail, RoundOutline
+from fedserve.store.best import Best
 
 State = Literal["running", "stalled", "paused", "stopped", "finished", "failed"]
+SiteState = Literal["turned-away", "silent", "absent", "left", "training", "waiting"]
+"""In order of concern."""
 MAX_LISTED = 200
 
 
@@ -14,6 +17,32 @@ class LatestRecord(ClientRecord):
     """A client's latest round, with the latest standing that the rule gave it."""
 
     round: int
+    last_heard: float | None = None
+    """When the latest round that it answered closed."""
+    incidents: int = 0
+    """Recent rounds in which it was refused, missing or left out, or declined."""
+    last_incident: int | None = None
+    failures_in_a_row: int = 0
+    """Rounds in which it was refused or missing."""
+
+
+@dataclass
+class SiteStatus:
+    name: str
+    state: SiteState
+    last_heard: float | None
+    note: str | None
+    """Why it left or was turned away."""
+
+
+@dataclass
+class MetricStatus(MetricDetail):
+    """A site metric, as last reported."""
+
+    name: str
+    median: float
+    round: int
+    """Whose model was evaluated, or in which the metric was submitted."""
 
 
 @dataclass
@@ -67,3 +96,9 @@ class RunStatus:
     backdoors: list[BackdoorStatus]
     clients: list[LatestRecord]
     client_count: int
+    metrics: list[MetricStatus]
+    sites: list[SiteStatus] = field(default_factory=list)
+    best: Best | None = None
+    stopped_early: bool = False
+    pending_changes: list[Change] = field(default_factory=list)
+    """They take effect with the next round."""

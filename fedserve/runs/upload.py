@@ -1,6 +1,7 @@
 """Checks one upload, and copies its chunks into a row."""
 
 import asyncio
+import math
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedserve.errors import UpdateRefused
 from fedserve.rounds.assignments import Lease, Update
 from fedserve.runs.committer import Committer
 from fedserve.runs.errors import UploadDamaged, UploadReplaced
+from fedserve.site_metrics import within_limits
 from fedserve.tensors.arrays import BFLOAT16
 from fedserve.wire.chunks import as_bytes
 from fedserve.wire.federation_pb2 import UploadHeader
@@ -89,7 +91,9 @@ class Upload:
             finally:
                 self._check_lease()  # else the verdict may be on someone else's values
         self.seconds += time.perf_counter() - started
-        return Update(header.num_examples, header.checksum, integers, enrolled_examples)
+        step_sum = header.step_sum if 0 < header.step_sum < math.inf else 0.0
+        reported = within_limits(header.metrics), step_sum
+        return Update(header.num_examples, header.checksum, integers, enrolled_examples, *reported)
 
     def _check_lease(self) -> None:
         if self._lease.valid:

@@ -21,6 +21,7 @@ from fedserve.runs.embedding import Embedding
 from fedserve.runs.host import RunHost
 from fedserve.server.monitor.roundlog import log_round
 from fedserve.server.monitor.status import ServerStatus
+from fedserve.server.monitor.trackers.trackers import Trackers
 from fedserve.server.rpc import operator
 from fedserve.server.rpc.authentication import Authenticator
 from fedserve.server.rpc.calls import Calls
@@ -54,6 +55,8 @@ class App:
             stack.enter_context(lock(self.config.server.state_dir))
             self._tls = tls = self._security()
             self._authenticator = Authenticator(self.host, secure=tls is not None)
+            trackers = Trackers(self.host)
+            stack.push_async_callback(trackers.close)
             stack.push_async_callback(self.host.close)
             await self.host.start(self._embedding)
             server, checks = await self._services()
@@ -70,6 +73,7 @@ class App:
             if problem:
                 log.error("commands cannot reach this server until it can write: %s", problem)
             self._announce()
+            trackers.catch_up()
             self._teardown = stack.pop_all()
 
     def _security(self) -> Tls | None:

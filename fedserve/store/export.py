@@ -12,14 +12,25 @@ from fedserve.tensors.state import Arrays, ModelState
 _TORCH_SUFFIXES = (".pt", ".pth")
 
 
-def export_model(folder: Path, target: Path, number: int | None) -> int:
+def export_model(folder: Path, target: Path, number: int | None, best: bool = False) -> int:
     """Returns the model's round."""
     refuse_inside(folder.parent.parent, target)
     check_writable(target)
     with RunReader(folder) as stored:
-        number, state = stored.kept_model(number)
+        number, state = stored.kept_model(_best_round(stored) if best else number)
     write_model(state, target, {"fedserve_round": str(number)})
     return number
+
+
+def _best_round(stored: RunReader) -> int:
+    if best := stored.best():
+        return best.round
+    names = sorted({name for scores in stored.scores().values() for name in scores.sites})
+    raise ConfigError(
+        f"set best_by to one of the metrics that the sites report: {', '.join(names)}"
+        if names
+        else "no kept model has a score; that takes validation data, or `evaluate` at enough sites"
+    )
 
 
 def refuse_inside(state_dir: Path, target: Path) -> None:

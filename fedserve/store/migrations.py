@@ -3,11 +3,23 @@
 import re
 from typing import Any
 
+from fedserve.config import RunConfig
 from fedserve.store.database import FORMAT_VERSION, RECEIPTS_TABLE, Database
 from fedserve.tensors.named import plain_names
 from fedserve.tensors.state import Arrays
 
 _OPACUS = re.compile(r"(^|(?<=^float64/))(_?module\.)+")
+
+ADDED_FACTS = {"steering": '{"overrides": {}}', "changes": "[]", "scores": "{}"}
+"""As JSON, what a run has that has never written them."""
+
+
+def whole_settings(config: dict[str, Any], meaning: dict[str, Any]) -> dict[str, Any]:
+    """`meaning` once held only what could not change. A setting that neither has is a later one."""
+    settings = RunConfig().model_dump(mode="json") | config | meaning
+    if "rounds" not in meaning:
+        settings["rule_params"] = config["rule_params"] | meaning["rule_params"]
+    return settings
 
 
 def upgraded_fact(key: str, value: Any, version: int) -> Any:

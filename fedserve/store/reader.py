@@ -1,7 +1,10 @@
 """Reads a stored run. It changes no file, and is safe beside a running server."""
 
+import json
 import sqlite3
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import xor
@@ -11,12 +14,14 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
+from fedserve.config import RunConfig
 from fedserve.errors import StateError
 from fedserve.history import RoundRecord
+from fedserve.store.best import Best, Scores, best_of
 from fedserve.store.blobs import Arrays, DamagedFile, read_checked
 from fedserve.store.database import Database, disk_errors
 from fedserve.store.directory import DATABASE
-from fedserve.store.migrations import by_current_names, upgraded_fact
+from fedserve.store.migrations import ADDED_FACTS, by_current_names, upgraded_fact, whole_settings
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 
@@ -63,10 +68,44 @@ class RunReader:
                 raise error
 
     def fact(self, key: str) -> Any:
-        """One of: config, meaning, layout, origin, state, progress, notes."""
-        if not (rows := self._db.select("facts", "WHERE key = ?", key)):
-            raise self._db.damaged(f"the fact {key!r} is missing")
-        return upgraded_fact(key, rows[0][1], self._db.version)
+        """One of: config, meaning, layout, origin, state, progress, notes, or `ADDED_FACTS`."""
+        if rows := self._db.select("facts", "WHERE key = ?", key):
+            return upgraded_fact(key, rows[0][1], self._db.version)
+        if key in ADDED_FACTS:
+            return json.loads(ADDED_FACTS[key])
+        raise self._db.damaged(f"the fact {key!r} is missing")
+
+    def settings(self) -> dict[str, Any]:
+        """Those in effect, with every default filled in."""
+        return whole_settings(self.fact("config"), self.fact("meaning"))
+
+    def scores(self) -> dict[int, Scores]:
+        """Of the kept models."""
+        with self._db.snapshot():
+            stored = self.fact("scores")
+            return {
+                number: Scores(**stored[str(number)])
+                if str(number) in stored
+                else self._scores_on_record(number)
+                for number in self.kept_rounds()
+            }
+
+    def _scores_on_record(self, number: int) -> Scores:
+        version = self.checkpoint(number).version
+        with suppress(StateError):  # a run goes on without a damaged record
+            for record in self.history_before(number + 1, 1):
+                return Scores(version, record.validation_score)
+        return Scores(version)
+
+    def best(self) -> Best | None:
+        settings = {key: self.settings()[key] for key in ("best_by", "lower_is_better")}
+        return best_of(self.scores(), RunConfig.parse(settings))
+
+    def history_before(self, number: int | None, count: int) -> list[RoundRecord]:
+        """The latest of the earlier rounds, newest first."""
+        query = "WHERE key < ? ORDER BY key DESC LIMIT ?"
+        rows = self._db.select("rounds", query, sys.maxsize if number is None else number, count)
+        return [RoundRecord.from_dict(fields) for _, fields in rows]
 
     def receipts(self, last: int) -> dict[str, Any]:
         """What each client was told of its latest upload in a closed round; oldest first."""

@@ -8,6 +8,7 @@ class Retention:
     latest: int
     milestones: bool
     """Also keep older ones, at most 2·log₂(rounds) + 2: harm is often found long after it began."""
+    best_round: int | None = None
 
     def wants(self, version: int, newest: int) -> bool:
         """Versions count commits. One that is dropped is never wanted again as `newest` grows."""

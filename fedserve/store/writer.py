@@ -8,9 +8,10 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -36,6 +37,7 @@ class Closing:
     record: RoundRecord
     progress: Mapping[str, Any]
     receipts: Mapping[str, Any]
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _progress_at(number: int) -> dict[str, Any]:
@@ -129,12 +131,18 @@ class RunWriter(RunReader):
         with self._transaction():
             self._add_round(closing, notes)
 
+    def put_evaluation(self, record: RoundRecord, facts: Mapping[str, Any]) -> None:
+        """The last record, in place of an earlier form of it. No round stays open."""
+        with self._transaction():
+            self._db.put("rounds", record.number, record.to_json())
+            self._db.put_facts({"progress": _progress_at(record.number), **facts})
+
     def _add_round(self, closing: Closing, notes: Any) -> None:
         number = closing.record.number
         if self._db.run("SELECT 1 FROM rounds WHERE key >= ?", number):
             raise StateError(f"round {number} of {self.folder} has been closed already")
         self._db.put("rounds", number, closing.record.to_json())
-        self._db.put_facts({"progress": closing.progress, "notes": notes})
+        self._db.put_facts({"progress": closing.progress, "notes": notes, **closing.facts})
         for client, receipt in closing.receipts.items():
             self._db.put("receipts", client, json.dumps(receipt))
 
@@ -149,7 +157,7 @@ class RunWriter(RunReader):
         """Drops the checkpoints that `keep` does not want. Returns the files left unused."""
         unused, older, kept = [], -1, self.kept_rounds()
         for number, newer in pairwise(kept):
-            if keep.wants(self._summary(number)["version"], newest):
+            if number == keep.best_round or keep.wants(self._summary(number)["version"], newest):
                 older = number
                 continue
             self._db.run("DELETE FROM checkpoints WHERE key = ?", number)
@@ -201,6 +209,7 @@ class RunWriter(RunReader):
             for record in self.history(after=number):
                 if record.status == "committed":
                     record.status, record.reason = "rolled-back", reason
+                    record.rolled_back_at = time.time()
                     self._db.put("rounds", record.number, record.to_json())
             self._db.run("DELETE FROM checkpoints WHERE key > ?", number)
             self._db.run("UPDATE blobs SET superseded = NULL WHERE superseded > ?", number)

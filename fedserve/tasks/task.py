@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedserve.history import RoundRecord
+
 
 @dataclass(frozen=True)
 class Task:
@@ -33,3 +35,9 @@ class Task:
 
     client_examples: int | None = None
     """How many examples a typical client holds, for clients with no enrolled size."""
+
+    schedule: Callable[[int, dict[str, Any]], Mapping[str, Any]] | None = None
+    """(round number, config) -> that round's training settings."""
+
+    on_round: Callable[[RoundRecord], object] | None = None
+    """Gets each round's record, in order, on a thread of its own. Rounds never wait for it."""

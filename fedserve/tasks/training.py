@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fedserve.tensors.stepping import note_step
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -36,6 +38,7 @@ def train_sgd(
                 if mu:
                     torch._foreach_lerp_(parameters, start, rate * mu)
                 torch._foreach_add_(parameters, gradients, alpha=-rate)
+            note_step(parameters, rate)
         if not all(parameter.isfinite().all() for parameter in parameters):
             return  # no later step can bring a diverged model back
 

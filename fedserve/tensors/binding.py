@@ -31,7 +31,7 @@ class Binding:
         self.model, self.layout = model, layout
         own = named_tensors(model)
         self._renamed: dict[str, str] = {}
-        if is_positional(model) and not own.keys() <= layout.names:
+        if is_positional(model) and not own.keys() <= {*layout.names, *declared_order}:
             order = positional_order(layout, declared_order)
             if len(order) != len(own):
                 raise UpdateRefused(

@@ -34,8 +34,9 @@ def describe(
     frozen: Sequence[str] = (),
     buffers: Sequence[str] = (),
     tied: Sequence[Sequence[str]] = (),
+    local: Sequence[str] = (),
 ) -> Layout:
-    """`frozen` and `buffers` (glob patterns) and `tied` override what the model itself shows."""
+    """`frozen`, `buffers` and `local` (glob patterns) and `tied` override what the model shows."""
     tensors, traits = named_tensors(model), named_traits(model)
     roles: dict[str, Role] = {name: trait.role for name, trait in traits.items()}
     roles |= {name: "buffer" for name in tensors.keys() - roles if name.endswith(_STATISTICS)}
@@ -44,17 +45,25 @@ def describe(
     homes = {name: memory_of(tensor) for name, tensor in tensors.items()}
     homes |= {name: trait.home for name, trait in traits.items() if trait.home}
 
-    specs = []
+    specs, kept = [], _matching("local", local, tensors)
     for names in _tied_groups(tensors, homes, tied):
         known = [name for name in names if name in tensors]
+        if own := kept.intersection(known):
+            if shared := sorted(set(known) - own):
+                raise ConfigError(
+                    f"local: {min(own)!r} is tied to {shared[0]!r}; list both of them or neither"
+                )
+            continue
         said = {roles.get(name) for name in known}
         tensor = tensors[known[0]]
         role = _role(known[0], tensor, "frozen" if "frozen" in said else roles.get(known[0]))
         shape = tuple(tensor.shape)
         specs.append(TensorSpec(known[0], shape, dtype_name(tensor), role, tuple(names[1:])))
-    layout = Layout(specs)
+    layout = Layout(specs, local)
     if layout.float_count == 0:
-        raise ConfigError("the model has no floating-point tensor to train")
+        raise ConfigError(
+            "the model has no floating-point tensor to train" + " but local ones" * bool(local)
+        )
     return layout
 
 

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from fedserve.errors import ConfigError
 from fedserve.names import error_line, one_line, some_of
 from fedserve.tensors.binding import Binding
 from fedserve.tensors.describe import describe
+from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -33,12 +34,17 @@ def read_weights(path: Path) -> dict[str, Any]:
     return tensors
 
 
-def load_weights(model: Any, weights: str | PathLike[str] | Mapping[str, Any]) -> None:
-    """Loads an exported model, or `Server.weights()`, into a model of any kind that fits it."""
-    tensors = (
-        named_tensors(weights) if isinstance(weights, Mapping) else read_weights(Path(weights))
-    )
-    Binding(model, describe(tensors)).load(named_tensors(tensors))
+def load_weights(
+    model: Any, weights: str | PathLike[str] | Mapping[str, Any], local: Sequence[str] = ()
+) -> None:
+    """Loads an exported model, or `Server.weights()`, into a model of any kind that fits it.
+
+    The model keeps its own tensors that match a pattern in `local`.
+    """
+    given = weights if isinstance(weights, Mapping) else read_weights(Path(weights))
+    is_local = Layout((), local).is_local
+    tensors = {name: x for name, x in named_tensors(given).items() if not is_local(name)}
+    Binding(model, Layout(describe(tensors).specs, local)).load(tensors)
 
 
 def _chosen_in(folder: Path) -> Path:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -79,7 +80,9 @@ def _spans(specs: Iterable[TensorSpec]) -> Iterator[tuple[TensorSpec, slice]]:
 class Layout:
     """Tensors ordered by role, then by name, so that a model's key order never matters."""
 
-    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+    def __init__(self, specs: Iterable[TensorSpec], local: Sequence[str] = ()) -> None:
+        self.local = tuple(local)
+        """Patterns for the tensors that each site keeps to itself, which have no specs."""
         self.specs = sorted(specs, key=lambda spec: (ROLES.index(spec.role), spec.name))
         self.exchanged = self._with_role("parameter", "buffer", "integer")
         self.frozen = self._with_role("frozen")
@@ -94,6 +97,9 @@ class Layout:
     @cached_property
     def hash(self) -> str:
         return xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
+
+    def is_local(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.local)
 
     def _with_role(self, *roles: Role) -> list[TensorSpec]:
         return [spec for spec in self.specs if spec.role in roles]
@@ -121,7 +127,7 @@ class Layout:
 
     def match(self, tensors: Mapping[str, Any], specs: Iterable[TensorSpec]) -> dict[str, Any]:
         """A client's tensors for `specs`; raises `UpdateRefused` if they do not fit."""
-        if unknown := tensors.keys() - self.names:
+        if unknown := [name for name in tensors.keys() - self.names if not self.is_local(name)]:
             self._check_tied_to_known(sorted(unknown), tensors)
         matched = {}
         for spec in specs:

@@ -12,18 +12,22 @@ from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, Vector
+from fedserve.tensors.arrays import memory_of
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation.batches import IGNORED_TARGET, Batch, concatenated, nbytes, tensors_in
 from fedserve.validation.contest import exact_contest, race
 from fedserve.validation.data import MOST_BYTES_HELD
 from fedserve.validation.faults import NotFinite
+from fedserve.validation.local import estimate_statistics, local_tensors
 from fedserve.validation.metric import (
     plain_outputs,
     score_outputs,
 )
 from fedserve.validation.pairing import Pairing
 from fedserve.validation.scorer import Scorer
+
+_STATISTICS_EXAMPLES = 256
 
 
 class HeldOutScorer(Scorer):
@@ -33,6 +37,36 @@ class HeldOutScorer(Scorer):
         super().__init__(task, layout, backend, seed, None if task.evaluate else self.replica)
         if task.evaluate:
             self.replicas.append(self.replica)
+        self._local_norms = self._norms_with_local_statistics() if self.data.batch_size > 1 else []
+
+    def _norms_with_local_statistics(self) -> list[Any]:
+        local = set(map(memory_of, local_tensors(self.replica.model, self.replica.layout).values()))
+        parts = self.replica.model.modules() if local and self.replica.is_module else ()
+        return [
+            part
+            for part in parts
+            if getattr(part, "running_mean", None) is not None
+            and memory_of(part.running_mean) in local
+        ]
+
+    def set_state(self, state: ModelState) -> Vector:
+        """Under FedBN the server is one more site, with statistics of its own."""
+        model = super().set_state(state)
+        if self._local_norms:
+            self._attempt("the model's forward pass", self._take_own_statistics, model)
+        return model
+
+    @torch.no_grad()
+    def _take_own_statistics(self, model: Vector) -> None:
+        count = min(self.data.size, _STATISTICS_EXAMPLES)
+        count -= count % self.data.batch_size == 1  # BatchNorm refuses a batch of one
+        rows = np.random.default_rng(0).permutation(self.data.size)[:count]
+        self.replica.load(model)
+        for norm in self._local_norms:
+            norm.reset_running_stats()  # an earlier model's may be NaN
+        estimate_statistics(self._local_norms, self.data.batches(rows), self.forward)
+        self.replica.keep_local()
+        self.scored.local = self.replica.local
 
     def try_out(self, state: ModelState, needs: str | None) -> None:
         try:

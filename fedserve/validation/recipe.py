@@ -36,6 +36,9 @@ class RecipeScorer(LossScorer):
         self.replicas.append(self._trainee)
         self.set_state(ModelState.of(task.model, layout))
 
+    def set_training(self, config: Mapping[str, Any]) -> None:
+        self.config = dict(config)
+
     def try_out(self, state: ModelState, needs: str | None) -> None:
         super().try_out(state, needs)
         if needs not in ("loss", "recipe"):

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from fedserve.kernels.base import Backend, Vector
+from fedserve.tensors.arrays import as_numpy
 from fedserve.tensors.frameworks import is_torch_module
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
 from fedserve.validation.copying import private_copy
+from fedserve.validation.local import local_tensors
 
 _SMALL_BYTES = 64 << 10
 
@@ -26,6 +28,15 @@ class Replica:
         self._state: ModelState | None = None
         self._volatile: dict[str, Any] = {}
         """What a forward pass may change besides the floats, such as counters and observers."""
+        self.local: dict[str, Any] = {}
+        """What stands in for the sites' own tensors."""
+        self.keep_local()
+
+    def keep_local(self) -> None:
+        """Every later load starts from the local tensors as they are now."""
+        self.local = {
+            k: as_numpy(x).copy() for k, x in local_tensors(self.model, self.layout).items()
+        }
 
     def set_to_evaluate(self) -> None:
         if hasattr(self.model, "eval"):
@@ -54,7 +65,7 @@ class Replica:
 
     def load(self, vector: Vector) -> None:
         flat = self.backend.to_torch(vector) if self.is_module else self.backend.to_host(vector)
-        values, doubles = dict(self._volatile), self._state.doubles if self._state else {}
+        values, doubles = self.local | self._volatile, self._state.doubles if self._state else {}
         with np.errstate(over="ignore"):
             for spec, span in self.layout.floats:
                 if spec.name in doubles:  # add back what float32 rounds off the master copy

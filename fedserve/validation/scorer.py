@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,6 +45,9 @@ class Scorer:
         for replica in self.replicas:
             replica.follow(state)
         return self.backend.from_host(state.floats)
+
+    def set_training(self, config: Mapping[str, Any]) -> None:
+        """The round's settings, for a scorer that trains as the sites do."""
 
     def take_faults(self) -> list[Fault]:
         """Since the last call, the first of each kind."""

@@ -19,6 +19,7 @@ from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
 from fedserve.validation.held_out import HeldOutScorer, finite
+from fedserve.validation.local import estimate_statistics
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.pairing import Pairing
 
@@ -111,13 +112,7 @@ class LossScorer(HeldOutScorer):
         if not self._norms or self.data.batch_size == 1:
             return model
         self.replica.load(model)
-        with ExitStack() as restore:
-            for norm in self._norms:
-                restore.callback(vars(norm).update, momentum=norm.momentum, training=False)
-            for number, batch in enumerate(self.data.batches(self._whole(indices)), start=1):
-                for norm in self._norms:
-                    norm.momentum, norm.training = 1 / number, True
-                self.forward(batch)
+        estimate_statistics(self._norms, self.data.batches(self._whole(indices)), self.forward)
         self.replica.restore()
         return self.backend.from_torch(self.flat(self.replica.model))
 

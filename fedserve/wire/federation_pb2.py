@@ -24,13 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64serve/wire/federation.proto\x12\x0b\x66\x65\x64serve.v1\"(\n\x06\x43\x61ller\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\"S\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0f\n\x07\x61liases\x18\x05 \x03(\t\"6\n\x0f\x44\x65scribeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\"\xe6\x01\n\x10\x44\x65scribeResponse\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12$\n\x07tensors\x18\x02 \x03(\x0b\x32\x13.fedserve.v1.Tensor\x12\x13\n\x0blayout_hash\x18\x03 \x01(\t\x12\x13\n\x0b\x66rozen_hash\x18\x04 \x01(\t\x12\x14\n\x0cupdate_dtype\x18\x05 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x06 \x01(\t\x12\x16\n\x0e\x64\x65\x63lared_order\x18\x07 \x03(\t\x12\x1a\n\x12\x65xit_after_seconds\x18\x08 \x01(\x01\"2\n\x0bPollRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\"\x8c\x01\n\x0cPollResponse\x12-\n\nassignment\x18\x01 \x01(\x0b\x32\x17.fedserve.v1.AssignmentH\x00\x12)\n\x08\x66inished\x18\x02 \x01(\x0b\x32\x15.fedserve.v1.FinishedH\x00\x12\x1a\n\x12\x65xit_after_seconds\x18\x03 \x01(\x01\x42\x06\n\x04news\"/\n\nAssignment\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x12\n\nmodel_hash\x18\x02 \x01(\t\"\x1e\n\x08\x46inished\x12\x12\n\nmodel_hash\x18\x01 \x01(\t\"D\n\x0f\x44ownloadRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x0c\n\x04hash\x18\x02 \x01(\t\"!\n\x10\x44ownloadResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"U\n\rUploadRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x19.fedserve.v1.UploadHeaderH\x00\x42\x06\n\x04part\"\xb4\x01\n\x0cUploadHeader\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12+\n\nassignment\x18\x02 \x01(\x0b\x32\x17.fedserve.v1.Assignment\x12\x13\n\x0blayout_hash\x18\x03 \x01(\t\x12\x14\n\x0cnum_examples\x18\x04 \x01(\x03\x12\x15\n\rpayload_bytes\x18\x05 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\"9\n\x07Receipt\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"m\n\x0e\x44\x65\x63lineRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x17\n\x0flayout_mismatch\x18\x04 \x01(\x08\"\x11\n\x0f\x44\x65\x63lineResponse\"g\n\x0cLeaveRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x03 \x01(\x08\x12\x12\n\nkept_round\x18\x04 \x01(\x04\"#\n\rLeaveResponse\x12\x12\n\nsend_again\x18\x01 \x01(\x08\x32\xa1\x03\n\nFederation\x12G\n\x08\x44\x65scribe\x12\x1c.fedserve.v1.DescribeRequest\x1a\x1d.fedserve.v1.DescribeResponse\x12;\n\x04Poll\x12\x18.fedserve.v1.PollRequest\x1a\x19.fedserve.v1.PollResponse\x12I\n\x08\x44ownload\x12\x1c.fedserve.v1.DownloadRequest\x1a\x1d.fedserve.v1.DownloadResponse0\x01\x12<\n\x06Upload\x12\x1a.fedserve.v1.UploadRequest\x1a\x14.fedserve.v1.Receipt(\x01\x12\x44\n\x07\x44\x65\x63line\x12\x1b.fedserve.v1.DeclineRequest\x1a\x1c.fedserve.v1.DeclineResponse\x12>\n\x05Leave\x12\x19.fedserve.v1.LeaveRequest\x1a\x1a.fedserve.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64serve/wire/federation.proto\x12\x0b\x66\x65\x64serve.v1\"(\n\x06\x43\x61ller\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\"S\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0f\n\x07\x61liases\x18\x05 \x03(\t\"6\n\x0f\x44\x65scribeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\"\xf5\x01\n\x10\x44\x65scribeResponse\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12$\n\x07tensors\x18\x02 \x03(\x0b\x32\x13.fedserve.v1.Tensor\x12\x13\n\x0blayout_hash\x18\x03 \x01(\t\x12\x13\n\x0b\x66rozen_hash\x18\x04 \x01(\t\x12\x14\n\x0cupdate_dtype\x18\x05 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x06 \x01(\t\x12\x16\n\x0e\x64\x65\x63lared_order\x18\x07 \x03(\t\x12\x1a\n\x12\x65xit_after_seconds\x18\x08 \x01(\x01\x12\r\n\x05local\x18\t \x03(\t\"E\n\x0bPollRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x11\n\tevaluates\x18\x02 \x01(\x08\"\xb9\x01\n\x0cPollResponse\x12-\n\nassignment\x18\x01 \x01(\x0b\x32\x17.fedserve.v1.AssignmentH\x00\x12)\n\x08\x66inished\x18\x02 \x01(\x0b\x32\x15.fedserve.v1.FinishedH\x00\x12\x1a\n\x12\x65xit_after_seconds\x18\x03 \x01(\x01\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12\x16\n\x0ehas_correction\x18\x05 \x01(\x08\x42\x06\n\x04news\"/\n\nAssignment\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x12\n\nmodel_hash\x18\x02 \x01(\t\"\x1e\n\x08\x46inished\x12\x12\n\nmodel_hash\x18\x01 \x01(\t\"X\n\x0f\x44ownloadRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x0c\n\x04hash\x18\x02 \x01(\t\x12\x12\n\ncorrection\x18\x03 \x01(\x08\"!\n\x10\x44ownloadResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"U\n\rUploadRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x19.fedserve.v1.UploadHeaderH\x00\x42\x06\n\x04part\"\xaf\x02\n\x0cUploadHeader\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12+\n\nassignment\x18\x02 \x01(\x0b\x32\x17.fedserve.v1.Assignment\x12\x13\n\x0blayout_hash\x18\x03 \x01(\t\x12\x14\n\x0cnum_examples\x18\x04 \x01(\x03\x12\x15\n\rpayload_bytes\x18\x05 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x37\n\x07metrics\x18\x07 \x03(\x0b\x32&.fedserve.v1.UploadHeader.MetricsEntry\x12\x10\n\x08step_sum\x18\x08 \x01(\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc8\x01\n\rReportRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x12\n\nmodel_hash\x18\x02 \x01(\t\x12\x38\n\x07metrics\x18\x03 \x03(\x0b\x32\'.fedserve.v1.ReportRequest.MetricsEntry\x12\x14\n\x0cnum_examples\x18\x04 \x01(\x03\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x10\n\x0eReportResponse\"9\n\x07Receipt\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"m\n\x0e\x44\x65\x63lineRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x17\n\x0flayout_mismatch\x18\x04 \x01(\x08\"\x11\n\x0f\x44\x65\x63lineResponse\"g\n\x0cLeaveRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.fedserve.v1.Caller\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x03 \x01(\x08\x12\x12\n\nkept_round\x18\x04 \x01(\x04\"#\n\rLeaveResponse\x12\x12\n\nsend_again\x18\x01 \x01(\x08\x32\xe4\x03\n\nFederation\x12G\n\x08\x44\x65scribe\x12\x1c.fedserve.v1.DescribeRequest\x1a\x1d.fedserve.v1.DescribeResponse\x12;\n\x04Poll\x12\x18.fedserve.v1.PollRequest\x1a\x19.fedserve.v1.PollResponse\x12I\n\x08\x44ownload\x12\x1c.fedserve.v1.DownloadRequest\x1a\x1d.fedserve.v1.DownloadResponse0\x01\x12\x41\n\x06Report\x12\x1a.fedserve.v1.ReportRequest\x1a\x1b.fedserve.v1.ReportResponse\x12<\n\x06Upload\x12\x1a.fedserve.v1.UploadRequest\x1a\x14.fedserve.v1.Receipt(\x01\x12\x44\n\x07\x44\x65\x63line\x12\x1b.fedserve.v1.DeclineRequest\x1a\x1c.fedserve.v1.DeclineResponse\x12>\n\x05Leave\x12\x19.fedserve.v1.LeaveRequest\x1a\x1a.fedserve.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedserve.wire.federation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_UPLOADHEADER_METRICSENTRY']._loaded_options = None
+  _globals['_UPLOADHEADER_METRICSENTRY']._serialized_options = b'8\001'
+  _globals['_REPORTREQUEST_METRICSENTRY']._loaded_options = None
+  _globals['_REPORTREQUEST_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_CALLER']._serialized_start=47
   _globals['_CALLER']._serialized_end=87
   _globals['_TENSOR']._serialized_start=89
@@ -38,33 +42,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=174
   _globals['_DESCRIBEREQUEST']._serialized_end=228
   _globals['_DESCRIBERESPONSE']._serialized_start=231
-  _globals['_DESCRIBERESPONSE']._serialized_end=461
-  _globals['_POLLREQUEST']._serialized_start=463
-  _globals['_POLLREQUEST']._serialized_end=513
-  _globals['_POLLRESPONSE']._serialized_start=516
-  _globals['_POLLRESPONSE']._serialized_end=656
-  _globals['_ASSIGNMENT']._serialized_start=658
-  _globals['_ASSIGNMENT']._serialized_end=705
-  _globals['_FINISHED']._serialized_start=707
-  _globals['_FINISHED']._serialized_end=737
-  _globals['_DOWNLOADREQUEST']._serialized_start=739
-  _globals['_DOWNLOADREQUEST']._serialized_end=807
-  _globals['_DOWNLOADRESPONSE']._serialized_start=809
-  _globals['_DOWNLOADRESPONSE']._serialized_end=842
-  _globals['_UPLOADREQUEST']._serialized_start=844
-  _globals['_UPLOADREQUEST']._serialized_end=929
-  _globals['_UPLOADHEADER']._serialized_start=932
-  _globals['_UPLOADHEADER']._serialized_end=1112
-  _globals['_RECEIPT']._serialized_start=1114
-  _globals['_RECEIPT']._serialized_end=1171
-  _globals['_DECLINEREQUEST']._serialized_start=1173
-  _globals['_DECLINEREQUEST']._serialized_end=1282
-  _globals['_DECLINERESPONSE']._serialized_start=1284
-  _globals['_DECLINERESPONSE']._serialized_end=1301
-  _globals['_LEAVEREQUEST']._serialized_start=1303
-  _globals['_LEAVEREQUEST']._serialized_end=1406
-  _globals['_LEAVERESPONSE']._serialized_start=1408
-  _globals['_LEAVERESPONSE']._serialized_end=1443
-  _globals['_FEDERATION']._serialized_start=1446
-  _globals['_FEDERATION']._serialized_end=1863
+  _globals['_DESCRIBERESPONSE']._serialized_end=476
+  _globals['_POLLREQUEST']._serialized_start=478
+  _globals['_POLLREQUEST']._serialized_end=547
+  _globals['_POLLRESPONSE']._serialized_start=550
+  _globals['_POLLRESPONSE']._serialized_end=735
+  _globals['_ASSIGNMENT']._serialized_start=737
+  _globals['_ASSIGNMENT']._serialized_end=784
+  _globals['_FINISHED']._serialized_start=786
+  _globals['_FINISHED']._serialized_end=816
+  _globals['_DOWNLOADREQUEST']._serialized_start=818
+  _globals['_DOWNLOADREQUEST']._serialized_end=906
+  _globals['_DOWNLOADRESPONSE']._serialized_start=908
+  _globals['_DOWNLOADRESPONSE']._serialized_end=941
+  _globals['_UPLOADREQUEST']._serialized_start=943
+  _globals['_UPLOADREQUEST']._serialized_end=1028
+  _globals['_UPLOADHEADER']._serialized_start=1031
+  _globals['_UPLOADHEADER']._serialized_end=1334
+  _globals['_UPLOADHEADER_METRICSENTRY']._serialized_start=1288
+  _globals['_UPLOADHEADER_METRICSENTRY']._serialized_end=1334
+  _globals['_REPORTREQUEST']._serialized_start=1337
+  _globals['_REPORTREQUEST']._serialized_end=1537
+  _globals['_REPORTREQUEST_METRICSENTRY']._serialized_start=1288
+  _globals['_REPORTREQUEST_METRICSENTRY']._serialized_end=1334
+  _globals['_REPORTRESPONSE']._serialized_start=1539
+  _globals['_REPORTRESPONSE']._serialized_end=1555
+  _globals['_RECEIPT']._serialized_start=1557
+  _globals['_RECEIPT']._serialized_end=1614
+  _globals['_DECLINEREQUEST']._serialized_start=1616
+  _globals['_DECLINEREQUEST']._serialized_end=1725
+  _globals['_DECLINERESPONSE']._serialized_start=1727
+  _globals['_DECLINERESPONSE']._serialized_end=1744
+  _globals['_LEAVEREQUEST']._serialized_start=1746
+  _globals['_LEAVEREQUEST']._serialized_end=1849
+  _globals['_LEAVERESPONSE']._serialized_start=1851
+  _globals['_LEAVERESPONSE']._serialized_end=1886
+  _globals['_FEDERATION']._serialized_start=1889
+  _globals['_FEDERATION']._serialized_end=2373
 # @@protoc_insertion_point(module_scope)

@@ -34,7 +34,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds")
+    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds", "local")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class DescribeResponse(_message.Message):
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     DECLARED_ORDER_FIELD_NUMBER: _ClassVar[int]
     EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     layout_hash: str
@@ -51,23 +52,30 @@ class DescribeResponse(_message.Message):
     config_json: str
     declared_order: _containers.RepeatedScalarFieldContainer[str]
     exit_after_seconds: float
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ...) -> None: ...
+    local: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ..., local: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PollRequest(_message.Message):
-    __slots__ = ("caller",)
+    __slots__ = ("caller", "evaluates")
     CALLER_FIELD_NUMBER: _ClassVar[int]
+    EVALUATES_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
+    evaluates: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., evaluates: bool = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("assignment", "finished", "exit_after_seconds")
+    __slots__ = ("assignment", "finished", "exit_after_seconds", "config_json", "has_correction")
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    HAS_CORRECTION_FIELD_NUMBER: _ClassVar[int]
     assignment: Assignment
     finished: Finished
     exit_after_seconds: float
-    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., exit_after_seconds: _Optional[float] = ...) -> None: ...
+    config_json: str
+    has_correction: bool
+    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., exit_after_seconds: _Optional[float] = ..., config_json: _Optional[str] = ..., has_correction: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("round", "model_hash")
@@ -84,12 +92,14 @@ class Finished(_message.Message):
     def __init__(self, model_hash: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("caller", "hash")
+    __slots__ = ("caller", "hash", "correction")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     HASH_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     hash: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ...) -> None: ...
+    correction: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ..., correction: bool = ...) -> None: ...
 
 class DownloadResponse(_message.Message):
     __slots__ = ("chunk",)
@@ -106,20 +116,54 @@ class UploadRequest(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., header: _Optional[_Union[UploadHeader, _Mapping]] = ...) -> None: ...
 
 class UploadHeader(_message.Message):
-    __slots__ = ("caller", "assignment", "layout_hash", "num_examples", "payload_bytes", "checksum")
+    __slots__ = ("caller", "assignment", "layout_hash", "num_examples", "payload_bytes", "checksum", "metrics", "step_sum")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     CALLER_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
     NUM_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SUM_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     assignment: Assignment
     layout_hash: str
     num_examples: int
     payload_bytes: int
     checksum: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., layout_hash: _Optional[str] = ..., num_examples: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+    metrics: _containers.ScalarMap[str, float]
+    step_sum: float
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., layout_hash: _Optional[str] = ..., num_examples: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., checksum: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., step_sum: _Optional[float] = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("caller", "model_hash", "metrics", "num_examples")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_HASH_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    NUM_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    model_hash: str
+    metrics: _containers.ScalarMap[str, float]
+    num_examples: int
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., model_hash: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., num_examples: _Optional[int] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("accepted", "code", "reason")

@@ -49,6 +49,11 @@ class FederationStub(object):
                 request_serializer=fedserve_dot_wire_dot_federation__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=fedserve_dot_wire_dot_federation__pb2.DownloadResponse.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/fedserve.v1.Federation/Report',
+                request_serializer=fedserve_dot_wire_dot_federation__pb2.ReportRequest.SerializeToString,
+                response_deserializer=fedserve_dot_wire_dot_federation__pb2.ReportResponse.FromString,
+                _registered_method=True)
         self.Upload = channel.stream_unary(
                 '/fedserve.v1.Federation/Upload',
                 request_serializer=fedserve_dot_wire_dot_federation__pb2.UploadRequest.SerializeToString,
@@ -87,6 +92,14 @@ class FederationServicer(object):
         """Open to a client with an assignment, and to every client once the run is finished.
         FAILED_PRECONDITION means that this model is not on offer: Poll again, and Decline if the
         same assignment fails twice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Report(self, request, context):
+        """The site's evaluation of the model that it has just downloaded: before its Upload or Decline,
+        or before its Leave once the run is finished. One for any other model is ignored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +144,11 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=fedserve_dot_wire_dot_federation__pb2.DownloadRequest.FromString,
                     response_serializer=fedserve_dot_wire_dot_federation__pb2.DownloadResponse.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=fedserve_dot_wire_dot_federation__pb2.ReportRequest.FromString,
+                    response_serializer=fedserve_dot_wire_dot_federation__pb2.ReportResponse.SerializeToString,
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
@@ -229,6 +247,33 @@ class Federation(object):
             '/fedserve.v1.Federation/Download',
             fedserve_dot_wire_dot_federation__pb2.DownloadRequest.SerializeToString,
             fedserve_dot_wire_dot_federation__pb2.DownloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedserve.v1.Federation/Report',
+            fedserve_dot_wire_dot_federation__pb2.ReportRequest.SerializeToString,
+            fedserve_dot_wire_dot_federation__pb2.ReportResponse.FromString,
             options,
             channel_credentials,
             insecure,

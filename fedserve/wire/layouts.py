@@ -1,6 +1,6 @@
 """A layout as protobuf messages, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from fedserve.tensors.layout import Layout, Role, TensorSpec
@@ -11,8 +11,9 @@ def to_messages(layout: Layout) -> list[Tensor]:
     return [Tensor(**row) for row in layout.to_json()]
 
 
-def from_messages(tensors: Iterable[Tensor]) -> Layout:
-    return Layout(
+def from_messages(tensors: Iterable[Tensor], local: Sequence[str] = ()) -> Layout:
+    specs = (
         TensorSpec(row.name, tuple(row.shape), row.dtype, cast(Role, row.role), tuple(row.aliases))
         for row in tensors
     )
+    return Layout(specs, local)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64serve/wire/operator.proto\x12\x0b\x66\x65\x64serve.v1\"\x1c\n\rStatusRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"%\n\x0eStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"&\n\x0fStartRunRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\"\x9d\x01\n\x12SetRunStateRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x34\n\x05state\x18\x02 \x01(\x0e\x32%.fedserve.v1.SetRunStateRequest.State\"D\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07STOPPED\x10\x03\":\n\x0eHistoryRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\r\x12\x0c\n\x04last\x18\x03 \x01(\r\"&\n\x0fHistoryResponse\x12\x13\n\x0brecord_json\x18\x01 \x01(\t\"\x1d\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eRevokeResponse\"\x12\n\x10\x44\x61shboardRequest\" \n\x11\x44\x61shboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t2\xb8\x03\n\x08Operator\x12\x41\n\x06Status\x12\x1a.fedserve.v1.StatusRequest\x1a\x1b.fedserve.v1.StatusResponse\x12\x45\n\x08StartRun\x12\x1c.fedserve.v1.StartRunRequest\x1a\x1b.fedserve.v1.StatusResponse\x12K\n\x0bSetRunState\x12\x1f.fedserve.v1.SetRunStateRequest\x1a\x1b.fedserve.v1.StatusResponse\x12\x46\n\x07History\x12\x1b.fedserve.v1.HistoryRequest\x1a\x1c.fedserve.v1.HistoryResponse0\x01\x12\x41\n\x06Revoke\x12\x1a.fedserve.v1.RevokeRequest\x1a\x1b.fedserve.v1.RevokeResponse\x12J\n\tDashboard\x12\x1d.fedserve.v1.DashboardRequest\x1a\x1e.fedserve.v1.DashboardResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64serve/wire/operator.proto\x12\x0b\x66\x65\x64serve.v1\"\x1c\n\rStatusRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"%\n\x0eStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"&\n\x0fStartRunRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\"\x9d\x01\n\x12SetRunStateRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x34\n\x05state\x18\x02 \x01(\x0e\x32%.fedserve.v1.SetRunStateRequest.State\"D\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07STOPPED\x10\x03\";\n\x15SetRunSettingsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x15\n\rsettings_json\x18\x02 \x01(\t\".\n\x16SetRunSettingsResponse\x12\x14\n\x0c\x63hanges_json\x18\x01 \x01(\t\":\n\x0eHistoryRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\r\x12\x0c\n\x04last\x18\x03 \x01(\r\"&\n\x0fHistoryResponse\x12\x13\n\x0brecord_json\x18\x01 \x01(\t\"\x1d\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eRevokeResponse\"\x12\n\x10\x44\x61shboardRequest\" \n\x11\x44\x61shboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t2\x93\x04\n\x08Operator\x12\x41\n\x06Status\x12\x1a.fedserve.v1.StatusRequest\x1a\x1b.fedserve.v1.StatusResponse\x12\x45\n\x08StartRun\x12\x1c.fedserve.v1.StartRunRequest\x1a\x1b.fedserve.v1.StatusResponse\x12K\n\x0bSetRunState\x12\x1f.fedserve.v1.SetRunStateRequest\x1a\x1b.fedserve.v1.StatusResponse\x12Y\n\x0eSetRunSettings\x12\".fedserve.v1.SetRunSettingsRequest\x1a#.fedserve.v1.SetRunSettingsResponse\x12\x46\n\x07History\x12\x1b.fedserve.v1.HistoryRequest\x1a\x1c.fedserve.v1.HistoryResponse0\x01\x12\x41\n\x06Revoke\x12\x1a.fedserve.v1.RevokeRequest\x1a\x1b.fedserve.v1.RevokeResponse\x12J\n\tDashboard\x12\x1d.fedserve.v1.DashboardRequest\x1a\x1e.fedserve.v1.DashboardResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,18 +41,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETRUNSTATEREQUEST']._serialized_end=312
   _globals['_SETRUNSTATEREQUEST_STATE']._serialized_start=244
   _globals['_SETRUNSTATEREQUEST_STATE']._serialized_end=312
-  _globals['_HISTORYREQUEST']._serialized_start=314
-  _globals['_HISTORYREQUEST']._serialized_end=372
-  _globals['_HISTORYRESPONSE']._serialized_start=374
-  _globals['_HISTORYRESPONSE']._serialized_end=412
-  _globals['_REVOKEREQUEST']._serialized_start=414
-  _globals['_REVOKEREQUEST']._serialized_end=443
-  _globals['_REVOKERESPONSE']._serialized_start=445
-  _globals['_REVOKERESPONSE']._serialized_end=461
-  _globals['_DASHBOARDREQUEST']._serialized_start=463
-  _globals['_DASHBOARDREQUEST']._serialized_end=481
-  _globals['_DASHBOARDRESPONSE']._serialized_start=483
-  _globals['_DASHBOARDRESPONSE']._serialized_end=515
-  _globals['_OPERATOR']._serialized_start=518
-  _globals['_OPERATOR']._serialized_end=958
+  _globals['_SETRUNSETTINGSREQUEST']._serialized_start=314
+  _globals['_SETRUNSETTINGSREQUEST']._serialized_end=373
+  _globals['_SETRUNSETTINGSRESPONSE']._serialized_start=375
+  _globals['_SETRUNSETTINGSRESPONSE']._serialized_end=421
+  _globals['_HISTORYREQUEST']._serialized_start=423
+  _globals['_HISTORYREQUEST']._serialized_end=481
+  _globals['_HISTORYRESPONSE']._serialized_start=483
+  _globals['_HISTORYRESPONSE']._serialized_end=521
+  _globals['_REVOKEREQUEST']._serialized_start=523
+  _globals['_REVOKEREQUEST']._serialized_end=552
+  _globals['_REVOKERESPONSE']._serialized_start=554
+  _globals['_REVOKERESPONSE']._serialized_end=570
+  _globals['_DASHBOARDREQUEST']._serialized_start=572
+  _globals['_DASHBOARDREQUEST']._serialized_end=590
+  _globals['_DASHBOARDRESPONSE']._serialized_start=592
+  _globals['_DASHBOARDRESPONSE']._serialized_end=624
+  _globals['_OPERATOR']._serialized_start=627
+  _globals['_OPERATOR']._serialized_end=1158
 # @@protoc_insertion_point(module_scope)

@@ -41,6 +41,20 @@ class SetRunStateRequest(_message.Message):
     state: SetRunStateRequest.State
     def __init__(self, run: _Optional[str] = ..., state: _Optional[_Union[SetRunStateRequest.State, str]] = ...) -> None: ...
 
+class SetRunSettingsRequest(_message.Message):
+    __slots__ = ("run", "settings_json")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    settings_json: str
+    def __init__(self, run: _Optional[str] = ..., settings_json: _Optional[str] = ...) -> None: ...
+
+class SetRunSettingsResponse(_message.Message):
+    __slots__ = ("changes_json",)
+    CHANGES_JSON_FIELD_NUMBER: _ClassVar[int]
+    changes_json: str
+    def __init__(self, changes_json: _Optional[str] = ...) -> None: ...
+
 class HistoryRequest(_message.Message):
     __slots__ = ("run", "after", "last")
     RUN_FIELD_NUMBER: _ClassVar[int]

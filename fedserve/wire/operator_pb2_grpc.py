@@ -49,6 +49,11 @@ class OperatorStub(object):
                 request_serializer=fedserve_dot_wire_dot_operator__pb2.SetRunStateRequest.SerializeToString,
                 response_deserializer=fedserve_dot_wire_dot_operator__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.SetRunSettings = channel.unary_unary(
+                '/fedserve.v1.Operator/SetRunSettings',
+                request_serializer=fedserve_dot_wire_dot_operator__pb2.SetRunSettingsRequest.SerializeToString,
+                response_deserializer=fedserve_dot_wire_dot_operator__pb2.SetRunSettingsResponse.FromString,
+                _registered_method=True)
         self.History = channel.unary_stream(
                 '/fedserve.v1.Operator/History',
                 request_serializer=fedserve_dot_wire_dot_operator__pb2.HistoryRequest.SerializeToString,
@@ -86,6 +91,13 @@ class OperatorServicer(object):
 
     def SetRunState(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRunSettings(self, request, context):
+        """Changes a run's settings from its next round on. It outlives restarts.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -128,6 +140,11 @@ def add_OperatorServicer_to_server(servicer, server):
                     servicer.SetRunState,
                     request_deserializer=fedserve_dot_wire_dot_operator__pb2.SetRunStateRequest.FromString,
                     response_serializer=fedserve_dot_wire_dot_operator__pb2.StatusResponse.SerializeToString,
+            ),
+            'SetRunSettings': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRunSettings,
+                    request_deserializer=fedserve_dot_wire_dot_operator__pb2.SetRunSettingsRequest.FromString,
+                    response_serializer=fedserve_dot_wire_dot_operator__pb2.SetRunSettingsResponse.SerializeToString,
             ),
             'History': grpc.unary_stream_rpc_method_handler(
                     servicer.History,
@@ -226,6 +243,33 @@ class Operator(object):
             '/fedserve.v1.Operator/SetRunState',
             fedserve_dot_wire_dot_operator__pb2.SetRunStateRequest.SerializeToString,
             fedserve_dot_wire_dot_operator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRunSettings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedserve.v1.Operator/SetRunSettings',
+            fedserve_dot_wire_dot_operator__pb2.SetRunSettingsRequest.SerializeToString,
+            fedserve_dot_wire_dot_operator__pb2.SetRunSettingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,7 +21,7 @@ def palette(names: Iterable[str]) -> dict[str, str]:
 
 def heat(goodness: float) -> str:
     """From red at 0 to blue at 1, pale enough for black text."""
-    return to_hex(colormaps["RdYlBu"](0.2 + 0.62 * float(np.clip(goodness, 0, 1))))
+    return to_hex(colormaps["RdYlBu"](0.15 + 0.67 * float(np.clip(goodness, 0, 1))))
 
 
 def curves_image(

@@ -12,6 +12,7 @@ from fedserve_lab.provenance import mixture
 from fedserve_lab.study import analysis, plots
 from fedserve_lab.study.analysis import Configuration, Rank, Scenario, ScoredRun, grouped
 from fedserve_lab.study.csv_files import write_csv_files
+from fedserve_lab.study.metrics import CHANCE_MARGIN
 from fedserve_lab.study.plan import Study
 from fedserve_lab.study.store import Store
 
@@ -26,10 +27,18 @@ class _Section:
     rules: list[str]
     ranking: list[Rank]
     best: float
+    chance: float
     figures: list[tuple[str, str]]
     """Caption and image."""
     choices: list[tuple[Configuration, dict[str, float]]]
     """The share of rounds that went to each candidate."""
+
+    def goodness(self, final: float) -> float:
+        """1 for the best, and 0 once half of its lead over guessing is lost."""
+        if self.best < 0:  # a loss with its sign turned: twice as much is as bad
+            return 2 - final / self.best
+        lead = self.best - self.chance
+        return 1 - 2 * (self.best - final) / lead if lead > CHANCE_MARGIN else 0
 
 
 def write_report(study: Study, store: Store) -> list[Scenario]:
@@ -110,6 +119,7 @@ def _section(
         rules=list(dict.fromkeys(c.run.rule for c in configurations)),
         ranking=analysis.ranking(scenarios),
         best=max(c.final for c in configurations),
+        chance=1 / classes if (classes := configurations[0].seeds[0].curves.classes) else 0,
         figures=figures,
         choices=[(c, _shares(c)) for c in configurations if c.run.rule in choosers],
     )

@@ -128,6 +128,7 @@ class Guard(Rule):
             weights=combined.weights,
             scores=ratios,
             excluded=left_out,
+            passed_over=failure if update is None else None,
             standing={row: record.standing for row, record in enumerate(records)},
             estimated_attackers=len(left_out),
             alert="; ".join(alerts) or None,

@@ -4,8 +4,11 @@ It is one clue, and can be wrong: the server sees neither a site's schedule nor 
 the server's training for the scale is FLTrust's idea (Cao et al., 2021).
 """
 
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from fedserve.rules.base import RoundContext, Trainer
 
 _SMALLEST_SLICE, _LARGEST_SLICE = 32, 2000
 _LONGEST_REUSE = 16
+_SLIGHT_CHANGE = 0.15  # so that a smooth schedule does not have the server train in every round
 # Lengths grow with size by a power near 1/2 where noise rules, and nearer 1 where learning does.
 # A site gets the benefit of the doubt on either side of the slice's size.
 _POWER_BELOW, _POWER_ABOVE = 0.25, 0.75
@@ -42,6 +46,8 @@ class Yardstick:
     due: int = 0
     confirmed: bool = False
     """Whether sites' updates of that length have been seen to help."""
+    settings: dict[str, Any] | None = None
+    """Those that it was measured with."""
 
     @property
     def length(self) -> float:
@@ -55,10 +61,15 @@ class Yardstick:
     def refresh(
         self, context: RoundContext, backend: Backend, progress: Vector, size: float
     ) -> None:
-        """Trains on half of the classes: in rounds 1, 2, 4 and so on."""
+        """Trains on half of the classes: in rounds 1, 2, 4 and so on, and for new settings."""
         trainer, random = context.validator, context.random()
-        if context.number < self.due or not isinstance(trainer, Trainer):
+        if not isinstance(trainer, Trainer):
             return
+        if self.settings is not None and not _are_alike(self.settings, context.training):
+            self.lengths, self.due = [], 0
+        if context.number < self.due:
+            return
+        self.settings = json.loads(json.dumps(dict(context.training), default=str))
         self.due = context.number + min(context.number, _LONGEST_REUSE)
         size = max(size, _SMALLEST_SLICE)
         count = math.ceil(min(size, _LARGEST_SLICE, trainer.most_examples or math.inf))
@@ -76,3 +87,11 @@ class Yardstick:
             self.buffers = math.sqrt(backend.matrix([trained]).squared_norms[0])
         if progress.any():
             self.alignments = [*self.alignments[-1:], float(alignments(own, progress)[0])]
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(_are_alike(first.get(key), second.get(key)) for key in {*first, *second})
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=_SLIGHT_CHANGE)
+    return first == json.loads(json.dumps(second, default=str))

@@ -61,13 +61,15 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def _observe(self, run: str, record: RoundRecord) -> None:
+        if record.status == "evaluated":
+            return
         self._rounds.labels(run, record.status).inc()
         if record.status == "committed":
             self._chosen.labels(run, record.chosen).inc()
         for phase, seconds in record.seconds.items():
             self._phases.labels(run, phase).observe(seconds)
         outcomes = Tally(
-            "excluded" if client.status == "accepted" and client.reason else client.status
+            "excluded" if client.status == "accepted" and client.is_incident else client.status
             for client in record.clients
         )
         for outcome, count in outcomes.items():
@@ -112,19 +114,31 @@ class Metrics(Collector):
                 "connected_clients": "Clients that are waiting or training.",
                 "awaited_clients": "Clients that the open round still waits for.",
                 "validation_score": "The current model's score on the server's data.",
+                "best_round": "The round whose model is the best so far.",
                 "estimated_attackers": "The rule's latest estimate.",
                 "alert": "1 while there is something that the operator must act on.",
                 "backdoors": "Classes for which the recent rounds found a backdoor.",
                 "last_round_timestamp_seconds": "When the latest round closed.",
             }.items()
         }
+        reported = GaugeMetricFamily(
+            "fedserve_site_metric",
+            "What the sites last reported.",
+            labels=["run", "name", "statistic"],
+        )
         for run in runs:
-            status = run.snapshot()
+            status = run.snapshot(with_sites=False)
+            for metric in status.metrics:
+                for statistic in ("median", "mean", "worst", "sites"):
+                    reported.add_metric(
+                        [run.name, metric.name, statistic], getattr(metric, statistic)
+                    )
             values = {
                 "committed_rounds": status.committed,
                 "connected_clients": status.connected,
                 "awaited_clients": status.open_round.awaited_count if status.open_round else 0,
                 "validation_score": status.validation_score,
+                "best_round": status.best.round if status.best else None,
                 "estimated_attackers": status.estimated_attackers,
                 "alert": bool(status.alert) or status.state == "stalled",
                 "backdoors": len(status.backdoors),
@@ -135,4 +149,4 @@ class Metrics(Collector):
             for name, value in values.items():
                 if value is not None:
                     families[name].add_metric([run.name], value)
-        yield from families.values()
+        yield from (*families.values(), reported)

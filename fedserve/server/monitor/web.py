@@ -13,6 +13,8 @@ from aiohttp import web
 from fedserve.errors import ConfigError, StateError
 from fedserve.runs.host import RunHost
 from fedserve.runs.recent import recent_rounds
+from fedserve.runs.run import Run
+from fedserve.server.monitor.incidents import incidents
 from fedserve.server.monitor.metrics import Metrics
 from fedserve.server.monitor.status import ServerStatus, status_json
 from fedserve.store.reader import RunReader
@@ -28,7 +30,19 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 MAX_CONNECTIONS = 64
 CONNECTION_SECONDS = 20
-_SCRIPTS = ("main", "backdoors", "charts", "dom")
+_SCRIPTS = (
+    "main",
+    "api",
+    "backdoors",
+    "charts",
+    "dom",
+    "incidents",
+    "map",
+    "plot",
+    "round",
+    "sites",
+    "tiles",
+)
 _ASSETS = {
     "/": ("index.html", "text/html"),
     "/style.css": ("style.css", "text/css"),
@@ -66,6 +80,8 @@ class Web:
                 web.get("/metrics", self._scrape),
                 web.get("/api/status", self._server_status),
                 web.get("/api/rounds", self._rounds),
+                web.get("/api/round", self._round),
+                web.get("/api/incidents", self._incidents),
             ]
         )
         self._runner = web.AppRunner(app, access_log=None, logger=_http_log, shutdown_timeout=1)
@@ -165,13 +181,36 @@ class Web:
         return web.json_response(text=status_json(self._status, self._host.runs.values()))
 
     async def _rounds(self, request: web.Request) -> web.Response:
-        after = request.query.get("after", "0")
-        if not (after.isascii() and after.isdigit() and len(after) < 19):
-            raise ConfigError("after must be a round's number")
-        run = self._host.find(request.query.get("run", ""))
+        after, run = _round_number(request, "after") or 0, self._run(request)
         window = recent_rounds(run.config.clients_per_round)
-        text = await asyncio.to_thread(_rounds_json, run.folder, int(after), window)
+        text = await asyncio.to_thread(_rounds_json, run.folder, after, window)
         return web.json_response(text=text)
+
+    async def _round(self, request: web.Request) -> web.Response:
+        """The record with that number, or else the one before it."""
+        number, folder = _round_number(request, "number") or 0, self._run(request).folder
+
+        def read() -> str:
+            with RunReader(folder) as stored:
+                return next((x.to_json() for x in stored.history_before(number + 1, 1)), "null")
+
+        return web.json_response(text=await asyncio.to_thread(read))
+
+    async def _incidents(self, request: web.Request) -> web.Response:
+        query = request.query.get("site", ""), _round_number(request, "before")
+        found, before = await asyncio.to_thread(incidents, self._run(request).folder, *query)
+        return web.json_response({"incidents": [x._asdict() for x in found], "before": before})
+
+    def _run(self, request: web.Request) -> Run:
+        return self._host.find(request.query.get("run", ""))
+
+
+def _round_number(request: web.Request, key: str) -> int | None:
+    if (text := request.query.get(key)) is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ConfigError(f"{key} must be a round's number")
+    return int(text)
 
 
 def _rounds_json(folder: Path, after: int, window: int) -> str:

@@ -14,7 +14,7 @@ import grpc
 from fedserve.access.members import Member, hash_token, read_members, register_path
 from fedserve.errors import ConfigError, StateError, unknown_choice
 from fedserve.files import fingerprint
-from fedserve.names import check_name
+from fedserve.names import check_name, one_line
 from fedserve.runs.errors import Busy
 from fedserve.runs.host import RunHost
 from fedserve.runs.run import Run
@@ -51,7 +51,7 @@ class Authenticator:
         self._calls: dict[str, set[asyncio.Timeout]] = {}  # by token hash; "" for no token
         self._pass_key = secrets.token_bytes()
         self.needs_token = secure
-        host.admits = self._admits
+        host.admits, host.enrolled = self._admits, self._enrolled
         self.refresh()
 
     def refresh(self) -> None:
@@ -105,6 +105,16 @@ class Authenticator:
         member = self._by_name.get(client)
         return not self.needs_token or bool(member and member.may_join(run))
 
+    def _enrolled(self, run: str) -> Iterator[str]:
+        return (name for name, member in self._by_name.items() if member.may_join(run))
+
+    def _turned_away(self, member: Member, refusal: CallRefused) -> CallRefused:
+        """Only the operator's `status` can show that a site keeps trying."""
+        for name, run in self._host.runs.items():
+            if member.role == "site" and (member.runs is None or name in member.runs):
+                run.note_turned_away(member.name, one_line(str(refusal)))
+        return refusal
+
     def _cut_calls(self, token_hash: str) -> None:
         for call in self._calls.get(token_hash, ()):
             if not call.expired():
@@ -127,7 +137,8 @@ class Authenticator:
         if member is None:
             raise CallRefused(_Code.UNAUTHENTICATED, "this server does not know these credentials")
         if member.revoked_at is not None:
-            raise CallRefused(_Code.UNAUTHENTICATED, f"{member.name}'s credentials are revoked")
+            refusal = CallRefused(_Code.UNAUTHENTICATED, f"{member.name}'s credentials are revoked")
+            raise self._turned_away(member, refusal)
         return member
 
     @contextmanager
@@ -173,6 +184,12 @@ class Authenticator:
                 raise malformed(str(error)) from None
             run = self._choose_run(caller.run, list(self._host.runs))
             return Site(run, client_id, (run.embedding.roster or {}).get(client_id))
+        try:
+            return self._admit_member(member, caller)
+        except CallRefused as refusal:
+            raise self._turned_away(member, refusal) from None
+
+    def _admit_member(self, member: Member, caller: Caller) -> Site:
         if caller.client_id not in ("", member.name):
             raise CallRefused(
                 _Code.PERMISSION_DENIED,

@@ -12,6 +12,7 @@ from fedserve.server.rpc.authentication import Authenticator
 from fedserve.server.rpc.calls import Calls
 from fedserve.server.rpc.refusals import parse
 from fedserve.server.rpc.transfers import Transfers
+from fedserve.site_metrics import Evaluation, within_limits
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.options import SERVICE
 
@@ -22,12 +23,13 @@ class Federation:
     def __init__(self, authenticator: Authenticator, limits: Limits, exits_when_done: bool) -> None:
         self._admit, self._exits_when_done = authenticator.admit, exits_when_done
         self._transfers = Transfers(authenticator, limits)
-        self._farewells = Throttle()
+        self._farewells, self._max_examples = Throttle(), limits.max_examples
 
     def handler(self, calls: Calls) -> grpc.GenericRpcHandler:
         methods = {
             "Describe": calls.unary(self._describe),
             "Poll": calls.unary(self._poll),
+            "Report": calls.unary(self._report),
             "Decline": calls.unary(self._decline),
             "Leave": calls.unary(self._leave),
             "Download": calls.sending(self._transfers.download),
@@ -43,11 +45,20 @@ class Federation:
         return description
 
     async def _poll(self, message: bytes, context: Any) -> pb.PollResponse:
-        site = self._admit(context, parse(pb.PollRequest, message).caller)
-        news = await site.run.poll(site.client_id)
+        request = parse(pb.PollRequest, message)
+        site = self._admit(context, request.caller)
+        news = await site.run.poll(site.client_id, request.evaluates)
         if self._exits_when_done:
             news.exit_after_seconds = site.run.longest_farewell
         return news
+
+    async def _report(self, message: bytes, context: Any) -> pb.ReportResponse:
+        request = parse(pb.ReportRequest, message)
+        site = self._admit(context, request.caller)
+        examples = request.num_examples if 0 < request.num_examples <= self._max_examples else None
+        if metrics := within_limits(request.metrics):
+            await site.run.report(site.client_id, request.model_hash, Evaluation(metrics, examples))
+        return pb.ReportResponse()
 
     async def _decline(self, message: bytes, context: Any) -> pb.DeclineResponse:
         request = parse(pb.DeclineRequest, message)
@@ -59,9 +70,8 @@ class Federation:
         request = parse(pb.LeaveRequest, message)
         site, reason = self._admit(context, request.caller), one_line(request.reason)
         status: Any = "failed" if request.failed else "declined"
-        client, recorded = site.client_id, reason or "the client left"
-        if not await site.run.leave(client, status, recorded, request.kept_round):
+        if not await site.run.leave(site.client_id, status, reason, request.kept_round):
             return pb.LeaveResponse(send_again=True)
         if reason and self._farewells.allows():
-            log.warning("%s left: %s", client, reason, extra={"run": site.run.name})
+            log.warning("%s left: %s", site.client_id, reason, extra={"run": site.run.name})
         return pb.LeaveResponse()

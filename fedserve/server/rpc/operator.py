@@ -42,6 +42,7 @@ class Operator:
             "Status": calls.unary(_explaining(self._status)),
             "StartRun": calls.unary(_whole(_explaining(self._start_run))),
             "SetRunState": calls.unary(_whole(_explaining(self._set_run_state))),
+            "SetRunSettings": calls.unary(_whole(_explaining(self._set_run_settings))),
             "Revoke": calls.unary(_whole(_explaining(self._revoke))),
             "Dashboard": calls.unary(_explaining(self._dashboard)),
             "History": calls.sending(_explaining(self._history)),
@@ -54,20 +55,19 @@ class Operator:
     def _report(self, runs: list[Run]) -> pb.StatusResponse:
         return pb.StatusResponse(status_json=status_json(self._server, runs))
 
-    def _note(self, context: Any, action: str, run: str | None = None) -> None:
+    def _note(self, context: Any, action: str, run: str | None = None) -> str:
+        """Returns the operator's name."""
         member = self._authenticator.identify(context)
         assert member
         log.info("%s asks to %s", member.name, action, extra={"run": run})
+        return member.name
 
     async def _status(self, message: bytes, _: Any) -> pb.StatusResponse:
         name = parse(pb.StatusRequest, message).run
         return self._report([self._host.find(name)] if name else list(self._host.runs.values()))
 
     async def _start_run(self, message: bytes, context: Any) -> pb.StatusResponse:
-        try:
-            table = json.loads(parse(pb.StartRunRequest, message).config_json)
-        except (ValueError, RecursionError):
-            raise ConfigError("config_json is not valid JSON") from None
+        table = _decoded("config_json", parse(pb.StartRunRequest, message).config_json)
         config = RunConfig.parse(table, "run")
         self._note(context, "start the run", config.name)
         return self._report([await self._host.start_for_operator(config)])
@@ -80,6 +80,18 @@ class Operator:
         self._note(context, f"set the run to {_STATES[request.state]}", run.name)
         await run.set_state(_STATES[request.state])
         return self._report([run])
+
+    async def _set_run_settings(self, message: bytes, context: Any) -> pb.SetRunSettingsResponse:
+        request = parse(pb.SetRunSettingsRequest, message)
+        settings, run = (
+            _decoded("settings_json", request.settings_json),
+            self._host.find(request.run),
+        )
+        if not isinstance(settings, dict):
+            raise ConfigError("settings_json must be an object")
+        operator = self._note(context, f"set {one_line(', '.join(settings))}", run.name)
+        changes = await run.steer(settings, operator)
+        return pb.SetRunSettingsResponse(changes_json=json.dumps(changes, default=vars))
 
     async def _revoke(self, message: bytes, context: Any) -> pb.RevokeResponse:
         name = parse(pb.RevokeRequest, message).name
@@ -110,6 +122,13 @@ class Operator:
             after, last = batch[-1][0], 0
             for _, text in batch:
                 await context.write(pb.HistoryResponse(record_json=text).SerializeToString())
+
+
+def _decoded(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{name} is not valid JSON") from None
 
 
 def _explaining(call: Handler) -> Handler:

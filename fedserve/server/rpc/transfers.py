@@ -30,10 +30,12 @@ class Transfers:
     async def download(self, message: bytes, context: Any) -> None:
         request = parse(pb.DownloadRequest, message)
         site = self._admit(context, request.caller)
-        nbytes, messages = site.run.download(site.client_id, request.hash)
+        nbytes, messages = site.run.download(
+            site.client_id, None if request.correction else request.hash
+        )
         with self._budget.reserve(site.run.name, site.client_id, nbytes):
-            async with asyncio.timeout(None) as stall:
-                for chunk in messages:
+            async with asyncio.timeout(None) as stall, aclosing(messages):
+                async for chunk in messages:
                     self._note_progress(stall)
                     await context.write(chunk)
                     await self._pacer.step()

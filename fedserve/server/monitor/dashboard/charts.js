@@ -1,177 +1,119 @@
-// The three charts, drawn as SVG from a run's audit records.
+// The charts of scores, site metrics and times, drawn as SVG from a run's audit records.
 
 import { html, number, show, svg } from "./dom.js";
+import { PALETTE, empty, key, line, plot, tip, widthOf } from "./plot.js";
 
-const PALETTE = ["#0f9d8f", "#8a5cd6", "#d9a400", "#d6569b", "#5f8f2f", "#8c6239", "#3aa7d9"];
 const PHASES = [
   ["collect", "waiting for clients", "var(--grey)"],
   ["rule", "rule", "var(--blue)"],
   ["validation", "validation", PALETTE[0]],
   ["commit", "commit", PALETTE[1]],
 ];
-const PLOT = { height: 190, left: 40, right: 10, top: 8, bottom: 20 };
-const MAP = { left: 96, row: 21, narrowest: 7, widest: 40 };
+const MOST_CHARTS = 8;
 
-const widthOf = (id) => document.getElementById(id).clientWidth;
-const tip = (...lines) => svg("title", {}, lines.filter(Boolean).join("\n"));
+const quantile = (values, share) => values.toSorted((a, b) => a - b)[Math.floor(share * (values.length - 1))];
+const numbersOf = (rounds) => rounds.map((round) => round.number);
 
-function legend(id, entries) {
-  const swatch = (look) =>
-    svg("svg", { width: 11, height: 11 }, svg("rect", { x: 1, y: 1, width: 9, height: 9, rx: 2, ...look }));
-  show(`${id}-legend`, entries.map(([label, look]) => html("li", {}, swatch(look), label)));
-}
-
-function empty(id, why) {
-  legend(id, []);
-  show(id, html("p", { class: "empty" }, why));
-}
-
-function roundStep(span, count) {
-  const power = 10 ** Math.floor(Math.log10(span / count));
-  return power * [1, 2, 5, 10].find((factor) => span / (power * factor) <= count);
-}
-
-function roundLabels(rounds, x, y, width) {
-  const every = Math.max(1, roundStep(rounds.length, Math.max(1, width / 45)));
-  return rounds.map((round, at) =>
-    round.number % every ? null : svg("text", { x: x(at), y, "text-anchor": "middle" }, round.number),
-  );
-}
-
-// Axes for values from `low` to `high`, with a column for each round.
-function plot(id, label, rounds, low, high, marks) {
-  const width = widthOf(id);
-  const step = roundStep(high - low || Math.abs(high) || 1, 5);
-  const first = Math.floor(low / step);
-  const count = Math.max(1, Math.ceil(high / step) - first);
-  const column = (width - PLOT.left - PLOT.right) / rounds.length;
-  const x = (at) => PLOT.left + (at + 0.5) * column;
-  const y = (value) =>
-    PLOT.top + (1 - (value / step - first) / count) * (PLOT.height - PLOT.top - PLOT.bottom);
-  const grid = Array.from({ length: count + 1 }, (_, at) => (first + at) * step).map((value) => [
-    svg("line", { class: "grid", x1: PLOT.left, x2: width - PLOT.right, y1: y(value), y2: y(value) }),
-    svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, Number(value.toPrecision(6))),
-  ]);
-  const labels = roundLabels(rounds, x, PLOT.height - 4, width);
-  const frame = { width, height: PLOT.height, role: "img", "aria-label": label };
-  show(id, svg("svg", frame, grid, labels, marks(x, y, column)));
-}
-
-function ruleColours(rounds) {
+export function ruleColours(rounds) {
   const names = rounds.flatMap((round) => [...Object.keys(round.candidates), round.chosen]);
   const sorted = [...new Set(names.filter(Boolean))].sort();
   return new Map(sorted.map((name, at) => [name, PALETTE[at % PALETTE.length]]));
 }
 
-function drawScore(rounds, colours) {
-  const isScored = (round) => round.status === "committed" && round.validation_score != null;
-  const scores = rounds.filter(isScored).map((round) => round.validation_score);
-  if (!scores.length) return empty("score", "No round has been scored on validation data.");
-  const rivals = (round) =>
-    Object.entries(round.candidates).filter(([name, score]) => score != null && name !== round.chosen);
-  const rivalNames = new Set(rounds.flatMap((round) => rivals(round).map(([name]) => name)));
-  legend("score", [
-    ["committed model", { class: "weight" }],
-    ...[...rivalNames].sort().map((name) => [`${name} (lost)`, { fill: colours.get(name) }]),
-  ]);
-  // A candidate that attackers have ruined must not flatten the curve: it rests on the floor.
-  const [low, high] = [Math.min(...scores), Math.max(...scores)];
-  plot("score", "Validation score by round", rounds, low, high, (x, y, column) => {
-    const r = Math.min(3, Math.max(1, column / 3));
-    const floor = PLOT.height - PLOT.bottom;
-    const dot = (at, name, score, look) =>
-      svg("circle", { cx: x(at), cy: Math.max(PLOT.top, Math.min(floor, y(score))), r, ...look },
-        tip(`round ${rounds[at].number}, ${name}: ${score.toPrecision(4)}`));
-    const points = rounds.map((round, at) => (isScored(round) ? `${x(at)},${y(round.validation_score)}` : ""));
-    return [
-      rounds.flatMap((round, at) =>
-        rivals(round).map(([name, score]) => dot(at, name, score, { fill: colours.get(name), opacity: 0.7 }))),
-      svg("polyline", { class: "curve", points: points.join(" ") }),
-      rounds.map((round, at) =>
-        isScored(round) ? dot(at, round.chosen, round.validation_score, { class: "weight" }) : null),
-    ];
-  });
-}
-
-function drawTiming(rounds) {
-  const total = (round) => PHASES.reduce((sum, [phase]) => sum + (round.seconds[phase] ?? 0), 0);
-  // Beside minutes of training the server's own phases are too thin to see, so name their sizes.
-  const median = (phase) => rounds.map((round) => round.seconds[phase] ?? 0).sort((a, b) => a - b)[rounds.length >> 1];
-  legend("timing", PHASES.map(([phase, label, fill]) => [`${label} ${Number(median(phase).toPrecision(2))}`, { fill }]));
-  plot("timing", "Seconds by round and phase", rounds, 0, Math.max(...rounds.map(total)), (x, y, column) =>
-    rounds.map((round, at) => {
-      const width = Math.min(28, column > 4 ? column * 0.75 : column);
-      let below = 0;
-      const bars = PHASES.map(([phase, , fill]) => {
-        const base = y(below);
-        below += round.seconds[phase] ?? 0;
-        return svg("rect", { x: x(at) - width / 2, y: y(below), width, height: Math.max(0, base - y(below)), fill });
-      });
-      const lines = Object.entries(round.seconds).map(([phase, seconds]) => `${phase}: ${number(seconds)} s`);
-      return svg("g", {}, tip(`round ${round.number}`, ...lines), bars);
+export function drawScore(rounds, colours) {
+  const scores = rounds.map((round) => (round.status === "committed" ? round.validation_score : null));
+  const known = scores.filter((score) => score != null);
+  document.getElementById("score").parentElement.hidden = !known.length;
+  if (!known.length) return show("score");
+  const rivals = (round) => Object.entries(round.candidates).filter(([name, score]) => score != null && name !== round.chosen);
+  const rivalNames = [...new Set(rounds.flatMap((round) => rivals(round).map(([name]) => name)))].sort();
+  const range = [Math.min(...known), Math.max(...known)];
+  show("score",
+    key([["committed model", { class: "weight" }], ...rivalNames.map((name) => [`${name} (lost)`, { fill: colours.get(name) }])]),
+    plot("score", "Validation score by round", widthOf("score"), numbersOf(rounds), range, (x, y, column) => {
+      const dot = (at, score, look) => svg("circle", { cx: x(at), cy: y(score), r: Math.min(3, Math.max(1, column / 3)), ...look });
+      return [
+        rounds.flatMap((round, at) => rivals(round).map(([name, score]) => dot(at, score, { fill: colours.get(name), opacity: 0.7 }))),
+        line(scores, x, y, { class: "curve" }),
+        scores.map((score, at) => (score == null ? null : dot(at, score, { class: "weight" }))),
+      ];
     }));
 }
 
-// `share` is the weight as a part of the round's largest; rules such as the median have none.
-function cellLook(round, client, share) {
-  if (client.status === "refused") return { class: "refused" };
-  if (client.status !== "accepted") return { class: "absent" };
-  if (client.reason) return { class: "left-out" };
-  if (round.status !== "committed") return { class: "unused" };
-  return { class: "weight", "fill-opacity": client.weight == null ? 0.55 : 0.14 + 0.86 * share };
-}
-
-function mapColumn(round, colours, rows, box) {
-  const largest = Math.max(0, ...round.clients.map((client) => Math.abs(client.weight ?? 0))) || 1;
-  const byName = new Map(round.clients.map((client) => [client.client_id, client]));
-  const won = round.status === "committed";
-  const header = svg("rect", { ...box(0), ...(won ? { fill: colours.get(round.chosen), class: "rule" } : { class: "unused" }) },
-    tip(`round ${round.number}: ${won ? round.chosen : round.status}`, round.reason, round.alert, round.withheld && `withheld ${round.withheld}`,
-      ...round.backdoors.map((each) => each.repaired && `unlearned the backdoor to class ${each.target}`),
-      round.estimated_attackers == null ? null : `estimated attackers: ${round.estimated_attackers}`));
-  const cells = rows.map((name, row) => {
-    const client = byName.get(name);
-    if (!client) return svg("rect", { ...box(row + 1.4), class: "blank" });
-    return svg("rect", { ...box(row + 1.4), ...cellLook(round, client, Math.abs(client.weight) / largest) },
-      tip(`${name}, round ${round.number}: ${client.status}`,
-        client.weight == null ? null : `weight ${number(client.weight)}`, client.standing, client.reason));
-  });
-  return [header, ...cells];
-}
-
-function drawMap(allRounds, colours, clients) {
-  const width = widthOf("map");
-  const rounds = allRounds.slice(-Math.max(1, Math.floor((width - MAP.left) / MAP.narrowest)));
-  const column = Math.min(MAP.widest, (width - MAP.left) / rounds.length);
-  const rows = clients.map((client) => client.client_id);
-  const label = (text, row, concern) =>
-    svg("text", { x: MAP.left - 8, y: row * MAP.row + 14, "text-anchor": "end", class: concern ? "concern" : null },
-      text.length > 14 ? `${text.slice(0, 6)}…${text.slice(-7)}` : text, tip(text));
-  const box = (at) => (row) =>
-    ({ x: MAP.left + at * column + 1, y: row * MAP.row + 1, width: column - 2, height: MAP.row - 2, rx: 2 });
-  const height = (rows.length + 2.4) * MAP.row;
-  const winners = new Set(rounds.filter((round) => round.status === "committed").map((round) => round.chosen));
-  const chart = svg("svg", { width, height, role: "img", "aria-label": "Each client's weight by round" },
-    label("rule", 0),
-    clients.map((client, row) => label(client.client_id, row + 1.4, ["excluded", "suspect"].includes(client.standing))),
-    rounds.map((round, at) => mapColumn(round, colours, rows, box(at))),
-    roundLabels(rounds, (at) => MAP.left + (at + 0.5) * column, height - 4, column * rounds.length));
-  const kinds = { "left-out": "left out", refused: "refused", absent: "no update", unused: "not committed", blank: "not selected" };
-  legend("map", [
-    ...[...winners].sort().map((name) => [name, { fill: colours.get(name) }]),
-    ["used, by weight", { class: "weight" }],
-    ...Object.entries(kinds).filter(([kind]) => chart.querySelector(`.${kind}`)).map(([kind, text]) => [text, { class: kind }]),
-  ]);
-  show("map", chart);
-}
-
-export function drawCharts(rounds, clients) {
-  if (!rounds.length) {
-    for (const id of ["score", "timing", "map"]) empty(id, "No round has closed yet.");
-    return;
+// By the round that each value belongs to: an evaluation, to the one that made the model.
+function readings(rounds, name) {
+  const found = new Map();
+  for (const round of rounds) {
+    if (round.status === "rolled-back" || !Object.hasOwn(round.metric_details, name)) continue;
+    const detail = round.metric_details[name];
+    const sites = new Map(round.clients.map((client) => [client.client_id, client.metrics[name]]));
+    found.set(detail.source === "evaluate" ? round.evaluated_round : round.number, { ...detail, median: round.metrics[name], sites });
   }
-  const colours = ruleColours(rounds);
-  drawScore(rounds, colours);
-  drawTiming(rounds);
-  drawMap(rounds, colours, clients);
+  return [...found].sort(([a], [b]) => a - b);
+}
+
+// A value far from every median, as a lie may be, does not set the scale.
+function rangeOf(medians, others) {
+  const [low, high] = [Math.min(...medians), Math.max(...medians)];
+  const room = 2 * Math.max(high - low, Math.abs(quantile(medians, 0.5)));
+  const near = others.filter((value) => value != null && value >= low - room && value <= high + room);
+  return [Math.min(low, ...near), Math.max(high, ...near)];
+}
+
+function metricChart(rounds, metric, width) {
+  const found = readings(rounds, metric.name);
+  if (!found.length) return null;
+  const values = (pick) => found.map(([, each]) => pick(each));
+  const sites = [...new Set(found.flatMap(([, each]) => [...each.sites].filter(([, value]) => value != null).map(([site]) => site)))].sort();
+  const lesser = sites.length <= PALETTE.length
+    ? sites.map((site, at) => [site, PALETTE[at], values((each) => each.sites.get(site))])
+    : [["worst site", "var(--orange)", values((each) => each.worst)]];
+  const curves = [...lesser, ["weighted mean", "var(--grey)", values((each) => each.mean)]];
+  const medians = values((each) => each.median);
+  const all = curves.flatMap(([, , own]) => own);
+  const range = rangeOf(medians, all);
+  const isCut = all.some((value) => value != null && (value < range[0] || value > range[1]));
+  const entries = [["median", { class: "weight" }], ...curves.map(([label, fill]) => [label, { fill }])];
+  return [
+    key(isCut ? [...entries, ["values off the scale rest on its edge"]] : entries),
+    plot(`metric ${metric.name}`, `${metric.name} by round`, width, found.map(([at]) => at), range, (x, y) => [
+      curves.map(([, stroke, own]) => line(own, x, y, { class: "lesser", stroke })),
+      line(medians, x, y, { class: "curve" }),
+    ]),
+  ];
+}
+
+export function drawMetrics(rounds, metrics) {
+  const evaluationsFirst = metrics.toSorted((a, b) => a.source.localeCompare(b.source));
+  const width = widthOf("timing");
+  show("metrics", evaluationsFirst.slice(0, MOST_CHARTS).map((metric) =>
+    html("section", {},
+      html("h2", {}, `${metric.name} ${number(metric.median)} `,
+        html("small", {}, `median of ${metric.sites} sites' ${metric.source === "evaluate" ? "evaluation" : "training"} in round ${metric.round}; `,
+          `weighted mean ${number(metric.mean)}; worst ${number(metric.worst)}, at ${metric.worst_site}`)),
+      html("div", { class: "chart" }, metricChart(rounds, metric, width)))));
+}
+
+export function drawTiming(rounds) {
+  if (!rounds.length) return empty("timing", "No round has closed yet.");
+  const totals = rounds.map((round) => PHASES.reduce((sum, [phase]) => sum + (round.seconds[phase] ?? 0), 0));
+  const top = Math.min(Math.max(...totals), 2 * quantile(totals, 0.8));
+  const long = totals.filter((total) => total > top);
+  // Beside minutes of training the server's own phases are too thin to see, so name their sizes.
+  const median = (phase) => quantile(rounds.map((round) => round.seconds[phase] ?? 0), 0.5);
+  const entries = PHASES.map(([phase, label, fill]) => [`${label} ${Number(median(phase).toPrecision(2))}`, { fill }]);
+  if (long.length) entries.push([`${long.length} off the scale, up to ${number(Math.max(...long))} s`, { class: "refused" }]);
+  show("timing", key(entries),
+    plot("timing", "Seconds by round and phase", widthOf("timing"), numbersOf(rounds), [0, top], (x, y, column) =>
+      rounds.map((round, at) => {
+        const width = Math.min(28, column > 4 ? column * 0.75 : column);
+        let below = 0;
+        const bars = PHASES.map(([phase, , fill]) => {
+          const base = y(below);
+          below += round.seconds[phase] ?? 0;
+          return svg("rect", { x: x(at) - width / 2, y: y(below), width, height: base - y(below), fill });
+        });
+        const cap = totals[at] > top ? svg("circle", { class: "refused", cx: x(at), cy: y(totals[at]), r: 3 }) : null;
+        return svg("g", {}, tip(`round ${round.number}`), bars, cap);
+      })));
 }
