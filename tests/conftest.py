@@ -8,7 +8,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 os.environ.update(
-    FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1"
+    MLFLOW_DISABLE_TELEMETRY="true",
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
 )
 
 _NO_SAMPLES = "real data samples are absent; set FEDSERVE_SAMPLES to their folder"

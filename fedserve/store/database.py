@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -38,6 +39,7 @@ COMMIT;
 PRAGMA journal_mode = WAL;
 """
 _CACHE_KIB = 256  # history is written once and seldom read, and would fill any cache
+_READERS_SECONDS = 5
 _SIGNS_OF_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
@@ -84,9 +86,23 @@ class Database:
         self._opened.close()
 
     def start_writing(self) -> None:
-        if not self.writing:
-            self.writing = True
+        """One process's connections share the log's index, which is read-only if a reader's came
+        first. It stays so until that reader, such as the dashboard's, has closed."""
+        if self.writing:
+            return
+        self.writing, patience = True, time.monotonic() + _READERS_SECONDS
+        self._open()
+        while not self._can_write() and time.monotonic() < patience:
+            self.close()
+            time.sleep(0.02)
             self._open()
+
+    def _can_write(self) -> bool:
+        try:
+            self.connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
+        except sqlite3.DatabaseError as error:  # any other, the write itself will meet
+            return bool(error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY)
+        return True
 
     def _open(self) -> None:
         looks = self._looks()

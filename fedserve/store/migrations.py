@@ -16,7 +16,9 @@ ADDED_FACTS = {"steering": '{"overrides": {}}', "changes": "[]", "scores": "{}"}
 
 def whole_settings(config: dict[str, Any], meaning: dict[str, Any]) -> dict[str, Any]:
     """`meaning` once held only what could not change. A setting that neither has is a later one."""
-    settings = RunConfig().model_dump(mode="json") | config | meaning
+    defaults = RunConfig().model_dump(mode="json")
+    settings = defaults | config | meaning
+    settings["optimizer"] = defaults["optimizer"] | settings["optimizer"]
     if "rounds" not in meaning:
         settings["rule_params"] = config["rule_params"] | meaning["rule_params"]
     return settings

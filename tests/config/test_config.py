@@ -36,13 +36,13 @@ def test_serve_refuses_a_wrong_config_in_one_line(config, text, words):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"{RUN}rounds = 0", "run.rounds: input should be greater than 0, not 0"),
+        (f"{RUN}rounds = -1", "run.rounds: input should be greater than or equal to 0, not -1"),
         (f"{RUN}rounds = true", "run.rounds: needs a number, not true"),
         (f"{RUN}deadline_seconds = nan", "deadline_seconds"),
         (f"{RUN}min_clients = 11", "exceeds clients_per_round = 10"),
         (f'{RUN}optimizer = "adam"', "'fedadam'"),
         (f'{RUN}name = "../up"', "run name '../up' is not allowed"),
-        (f'{RUN}task = "fashion-mnist"', "not both"),
+        (f'{RUN}best_by = "<b>"', "is no metric's name"),
         (f"{RUN}config = {{ since = 2020-01-01 }}", "only text, finite numbers"),
         ('[server]\nlisten = "7040"', "HOST:PORT"),
         ("[[run]]\n[[run]]", "two runs are named 'default'"),

@@ -71,6 +71,14 @@ def test_the_example_learns(name, sites, accuracy, rule, tmp_path):
     assert max(path.stat().st_size for path in models) < 200_000  # so no pretrained encoder
 
 
+def test_dittos_personal_models_beat_the_shared_one_and_the_server_hears_of_both(tmp_path):
+    lines, history = federate("ditto", tmp_path, [PYTHON] * 3)
+    personal, shared = (sorted(float(line[at]) for line in lines) for at in (1, 3))
+    assert personal[0] > shared[0] + 0.05
+    final = {"personal_accuracy": personal[1], "accuracy": shared[1]}
+    assert history[-1].metrics == pytest.approx(final, abs=0.001)
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "model", "unwanted"),

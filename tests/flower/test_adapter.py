@@ -42,3 +42,26 @@ def test_the_order_of_named_weights_is_never_guessed(tmp_path):
         with pytest.raises(fedserve.ConfigError, match="pass names="):
             trained(server)
         assert trained(server, names=["b", "a"]) == {"b": 0, "a": 1}
+
+
+class Reporting(NumPyClient):
+    def get_parameters(self, config):
+        return [np.zeros(1, np.float32), np.full(3, 10, np.float32)]
+
+    def fit(self, parameters, config):
+        return [array + config["step"] for array in parameters], 7, {"loss": 2, "note": "text"}
+
+    def evaluate(self, parameters, config):
+        return -float(parameters[0][0]), 5, {"own": float(parameters[1][0])}
+
+
+def test_metrics_are_forwarded_and_local_arrays_stay_the_clients():
+    with fedserve.Server(
+        RUN | {"local": ["head"]}, task=fedserve.Task(zeros(["body", "head"]))
+    ) as server:
+        run_numpy_client(Reporting(), server.address, client_id="a")
+        assert [record.metrics for record in server.history()] == [
+            {"loss": 0, "own": 10, "train_loss": 2},
+            {"loss": -0.5, "own": 10.5, "train_loss": 2},
+            {"loss": -1, "own": 11},
+        ]

@@ -59,6 +59,10 @@ def messages_for(scene, call, claimed):
         "Poll": site_pb.PollRequest(caller=caller),
         "Download": site_pb.DownloadRequest(caller=caller, hash=assignment.model_hash),
         "Decline": site_pb.DeclineRequest(caller=caller, round=assignment.round),
+        "Report": site_pb.ReportRequest(
+            caller=caller, model_hash=assignment.model_hash, metrics={"loss": 1}
+        ),
+        "SetRunSettings": operator_pb.SetRunSettingsRequest(settings_json='{"rounds": 1}'),
         "Leave": site_pb.LeaveRequest(caller=caller),
         "Status": operator_pb.StatusRequest(),
         "StartRun": operator_pb.StartRunRequest(config_json='{"name": "x", "task": "cifar10"}'),

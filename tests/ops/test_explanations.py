@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 
@@ -20,9 +21,10 @@ def test_status_explains_each_client_and_says_who_is_awaited(group):
     assert "ALERT in round 2: look at site-2" in lines
     assert "estimated attackers: 1 in the latest round" in lines
     assert any(line.endswith("awaiting site-0, site-1, site-2, site-3") for line in lines)
-    table = lines[lines.index("CLIENT ROUND STATUS EXAMPLES WEIGHT STANDING REASON") + 1 :]
-    assert table[0] == "site-2 2 accepted 1 0 excluded far too long"
-    assert table[1].startswith("site-3 2 declined trusted =cmd|")
+    header = "CLIENT NOW HEARD ROUND STATUS EXAMPLES WEIGHT STANDING INCIDENTS REASON"
+    table = [re.sub(r" training .* ago", "", line) for line in lines[lines.index(header) + 1 :]]
+    assert table[0] == "site-2 2 accepted 1 0 excluded 2, last in round 2 far too long"
+    assert table[1].startswith("site-3 2 declined trusted 1, last in round 2 =cmd|")
     assert table[2:] == [f"site-{index} 2 accepted 1 0.5 trusted" for index in (0, 1)]
 
 

@@ -19,7 +19,7 @@ from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.options import MAX_METADATA_BYTES, MAX_REQUEST_BYTES, SERVICE
 from tests.resilience.rig import PATIENCE_SECONDS
 
-_METHODS = ["Describe", "Poll", "Download", "Upload", "Decline", "Leave"]
+_METHODS = ["Describe", "Poll", "Download", "Upload", "Report", "Decline", "Leave"]
 _TEXTS = ["", " ", "../../lock", "a\nERROR\x1b[2J", "\0", "%s%n{0}", "'; --", "ß" * 300, "x" * 9000]
 _NUMBERS = [0, 1, 2**31, 2**32 + 1, 2**63 - 1]
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

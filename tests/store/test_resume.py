@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -44,12 +45,8 @@ def test_a_second_server_is_locked_out(state):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rule": "median"}, "rule was foolsgold and is now median"),
-        ({"rule_params": {"divide_by_n": True}}, "rule_params.divide_by_n was absent"),
-        ({"optimizer": "fedyogi"}, "optimizer.name was fedadam and is now fedyogi"),
-        ({"optimizer": {"name": "fedadam", "beta1": 0.5}}, "optimizer.beta1 was 0.9"),
         ({"seed": 7}, "seed was 0 and is now 7"),
-        ({"config": {"local_epochs": 2}}, "config.local_epochs was absent and is now 2"),
+        ({"local": ["bias"]}, "tensor bias was parameter .* and is now absent"),
         ({"frozen": ["bias"]}, "tensor bias was parameter"),
         (
             {"task": fedserve.Task({**small_model(), "weight": np.zeros((8, 4), np.float32)})},
@@ -76,9 +73,9 @@ def test_a_setting_that_a_later_release_adds_counts_as_its_default(state):
     with RunWriter(state / "runs/default") as run:
         meaning = run.fact("meaning")
         del meaning["transfer"], meaning["optimizer"]["epsilon"]
-        run.set_facts(meaning={**meaning, "deadline_seconds": 1})  # one that became adjustable
+        run.set_facts(meaning=meaning)
     with stateful(state) as sites:
-        play(sites, 5)
+        assert [change.key for change in play(sites, 5).changes] == ["keep_checkpoints"]
     with pytest.raises(StateError, match="transfer was"), stateful(state, transfer="bfloat16"):
         pass
 
@@ -115,3 +112,11 @@ def test_a_run_that_began_under_the_first_format_keeps_its_f(tmp_path):
             assert run.fact("meaning")["rule_params"] == {"f": 0}
             sites.server.close_round()
             sites.server.open_round()
+
+
+def test_a_reader_in_the_servers_process_only_delays_its_first_write(state):
+    with stateful(state) as sites:
+        reader = stored(state)
+        assert reader.kept_rounds()
+        threading.Timer(0.3, reader.close).start()
+        assert play(sites, 5).number == 5

@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
+from itertools import islice
 from pathlib import Path
 
 from fedserve.history import RoundRecord
@@ -18,6 +18,7 @@ from fedserve.store.reader import RunReader
 log = logging.getLogger("fedserve")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_RECORDS_PER_READ = 100
 
 Opener = Callable[[RoundRecord], Tracker]
 """Gets the run's first record."""
@@ -64,14 +65,17 @@ class Feed:
     def _catch_up(self) -> None:
         if not (wanted := self._wanted):
             return
-        with RunReader(self._folder) as stored:
-            tracker = self._tracker = self._tracker or self._opener(next(stored.history()))
-            if self._is_amended:
-                tracker.last_round, self._is_amended = min(tracker.last_round, wanted - 1), False
-            for record in takewhile(
-                lambda x: x.number <= wanted, stored.history(tracker.last_round)
-            ):
+        tracker = self._tracker = self._tracker or self._opener(self._records_after(0)[0])
+        if self._is_amended:
+            tracker.last_round, self._is_amended = min(tracker.last_round, wanted - 1), False
+        while records := [x for x in self._records_after(tracker.last_round) if x.number <= wanted]:
+            for record in records:
                 tracker.add(record)
+
+    def _records_after(self, number: int) -> list[RoundRecord]:
+        """No read stays open while a tracker takes its time."""
+        with RunReader(self._folder) as stored:
+            return list(islice(stored.history(number), _RECORDS_PER_READ))
 
     def _close_tracker(self) -> None:
         tracker, self._tracker = self._tracker, None
