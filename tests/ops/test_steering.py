@@ -208,6 +208,7 @@ def test_leaps_in_the_rate_accuse_nobody(rule):
                 round_.submit(
                     garments.SHARD, round_.update() * (-30 if is_last and site == 4 else 1)
                 )
-            left_out = [row.client_id for row in sites.server.close_round().clients if row.reason]
-            assert left_out == ["site-4"] * is_last, number
+            *honest, last = sites.server.close_round().clients
+            assert all(row.weight > 0.1 for row in honest), number
+            assert (last.weight < 0.05) == is_last
     assert rule != "guard" or seen >= set(rates)

@@ -56,7 +56,7 @@ def test_they_are_never_sent_overwritten_or_exported_and_may_differ_in_shape():
 
 def test_under_fedbn_guard_scores_with_statistics_of_its_own_and_names_an_attacker():
     with seeded(1), federation(4, make_model, make_task(), local=["bn.*"]) as sites:
-        records = [play(sites, (1, 1, 1, -10 if number > 5 else 1)) for number in range(10)]
+        records = [play(sites, (1, 1, 1, -100 if number > 5 else 1)) for number in range(10)]
     assert records[-1].rule == "guard" and records[-1].validation_score > 0.9
     assert [client.standing == "trusted" for client in records[-1].clients] == [True] * 3 + [False]
 

@@ -114,9 +114,12 @@ def test_a_run_that_began_under_the_first_format_keeps_its_f(tmp_path):
             sites.server.open_round()
 
 
-def test_a_reader_in_the_servers_process_only_delays_its_first_write(state):
+def test_a_reader_in_the_servers_process_only_delays_its_first_write(state, tmp_path):
     with stateful(state) as sites:
-        reader = stored(state)
+        play(sites, 5)
+        crashed = shutil.copytree(state, tmp_path / "crashed")  # so that there is a log
+    with stateful(crashed) as sites:
+        reader = stored(crashed)
         assert reader.kept_rounds()
         threading.Timer(0.3, reader.close).start()
-        assert play(sites, 5).number == 5
+        assert play(sites, 6).number == 6

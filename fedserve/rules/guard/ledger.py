@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from fedserve.rules.guard.probe import SIGNIFICANT
 
 # Strikes are halved at each round, so a flagrant one accuses a site at once, a plain one if it is
-# repeated, and a marginal one never.
-MARGINAL, PLAIN, FLAGRANT = 0.5, 1.0, 2.0
+# repeated, and a marginal one never. A slight one does not even make its selection less likely,
+# which would keep more evidence from coming.
+SLIGHT, MARGINAL, PLAIN, FLAGRANT = 0.2, 0.5, 1.0, 2.0
 _ACCUSING = (PLAIN + FLAGRANT) / 2
 
 LEAST_WEIGHT = 0.25

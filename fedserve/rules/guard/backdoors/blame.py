@@ -12,7 +12,7 @@ from fedserve.kernels.base import Indices, UpdateMatrix, Vector
 from fedserve.rules.base import Critic
 from fedserve.rules.guard.backdoors.case import Case
 from fedserve.rules.guard.backdoors.finding import Scene
-from fedserve.rules.guard.ledger import FLAGRANT, MARGINAL, Strike
+from fedserve.rules.guard.ledger import FLAGRANT, SLIGHT, Strike
 
 _STEPS, _FROM_EACH = 12, 12
 
@@ -53,7 +53,7 @@ def blame(
         for row, strike in skipped.items()
         if clients[row] in case.named
     } | {
-        row: Strike(sure, FLAGRANT) if blamed[row] else Strike(unsure, MARGINAL)
+        row: Strike(sure, FLAGRANT) if blamed[row] else Strike(unsure, SLIGHT)
         for row in np.flatnonzero(struck).tolist()
     }
     return Blame(strikes, np.compress(blamed, clients).tolist(), new)
