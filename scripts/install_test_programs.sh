@@ -11,6 +11,7 @@ need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
 need npm npm
 need git git
 need nginx nginx-light
+need ip iproute2
 need unshare util-linux
 [ -d /usr/share/datasets/fashion-mnist ] || missing+=(dataset-fashion-mnist)
 [ ${#missing[@]} -gt 0 ] || exit 0

@@ -163,13 +163,14 @@ def show(
     if as_json:
         print_json({**report, "rounds": list(map(asdict, records))})
         return
-    metrics = sorted({name for record in records for name in record.metrics})[:_MOST_METRICS]
+    medians = {(k, each.round_of(k)): x for each in records for k, x in each.metrics.items()}
+    metrics = sorted({name for name, _ in medians})[:_MOST_METRICS]
     rows = [
         (
             *(record.number, record.status, record.chosen),
             record.updates_used,
             *(len(record.clients), record.estimated_attackers, record.validation_score),
-            *(record.metrics.get(name) for name in metrics),
+            *(medians.get((name, record.number)) for name in metrics),
             *(duration(record.closed_at - record.opened_at), record.alert or record.reason),
         )
         for record in records

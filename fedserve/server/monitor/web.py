@@ -43,6 +43,7 @@ _SCRIPTS = (
     "sites",
     "tiles",
 )
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 _ASSETS = {
     "/": ("index.html", "text/html"),
     "/style.css": ("style.css", "text/css"),
@@ -110,6 +111,7 @@ class Web:
             lambda: _Arrival(self._admit), sock=listener
         )
         self._names.add(host.strip("[]").lower())
+        host = _LOOPBACKS.get(host, host)  # a browser does not open the address that means "any"
         return f"http://{host}:{listener.getsockname()[1]}"
 
     def _admit(self, transport: asyncio.BaseTransport) -> None:
