@@ -22,6 +22,8 @@ def summarise(
     record: RoundRecord, evaluations: Mapping[str, Evaluation], lower_is_better: Iterable[str]
 ) -> None:
     """Adds the evaluations to the clients' own `metrics`, and sums all up in the record's."""
+    if not (evaluations or any(client.metrics for client in record.clients)):
+        return
     readings: dict[tuple[Source, str], list[_Reading]] = defaultdict(list)
     reporters: Counter[Source] = Counter()
     for client in record.clients:

@@ -26,9 +26,11 @@ class FinalEvaluation:
         """As last saved, until no more sites are expected."""
         self._last_report = 0.0
 
-    def add(self, client: str, evaluation: Evaluation) -> None:
-        self.reports[client], self.is_saved = evaluation, False
-        self._opened_at, self._last_report = self._opened_at or time.time(), time.monotonic()
+    def add(self, client: str, evaluation: Evaluation, most_sites: int) -> None:
+        earlier = self.reports.get(client)
+        if earlier != evaluation and (earlier or len(self.reports) < most_sites):
+            self.reports[client], self.is_saved = evaluation, False
+            self._opened_at, self._last_report = self._opened_at or time.time(), time.monotonic()
 
     def record(self, rule: str, evaluated_round: int, config: RunConfig) -> RoundRecord:
         now = time.time()

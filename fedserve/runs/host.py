@@ -9,7 +9,7 @@ from fedserve.errors import ConfigError, DiskError, FedserveError, unknown_choic
 from fedserve.history import RoundRecord
 from fedserve.runs.allowlist import check_allowed
 from fedserve.runs.embedding import Embedding
-from fedserve.runs.lifecycle import Hosting, Origin
+from fedserve.runs.loading import Hosting, Origin
 from fedserve.runs.run import Run
 from fedserve.store.directory import run_folder, run_names
 from fedserve.store.reader import RunReader

@@ -1,6 +1,7 @@
 """Opens a run's folder: creates it, or checks that it is still the same run."""
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -12,6 +13,7 @@ from fedserve.config import RunConfig, ServerConfig
 from fedserve.engine.setup import Setup, adjusted, set_up
 from fedserve.errors import ConfigError, StateError
 from fedserve.kernels.devices import choose_backend
+from fedserve.names import one_line
 from fedserve.rounds.assignments import Policy
 from fedserve.rounds.machine import RoundMachine
 from fedserve.runs.committer import Committer
@@ -27,6 +29,8 @@ from fedserve.store.writer import RunWriter
 from fedserve.tasks.task import Task
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
+
+log = logging.getLogger("fedserve")
 
 
 def open_run(
@@ -48,6 +52,10 @@ def open_run(
             steering = Steering(**store.fact("steering")).after_edit(earlier, facts["config"])
             progress = store.fact("progress")
             number = progress["number"] + (not progress["open"])
+        for key, (value, by, _) in steering.overrides.items():
+            log.info(
+                "%s, as %s has set it, whatever the config says", one_line(f"{key} = {value!r}"), by
+            )
         config = steering.applied_to(given)
         if steering.overrides:
             permit(config)

@@ -14,7 +14,8 @@ from fedserve.history import ClientStatus
 from fedserve.rounds.assignments import Receipt
 from fedserve.runs.download import Downloadable
 from fedserve.runs.errors import Busy, RunUnavailable
-from fedserve.runs.lifecycle import Lifecycle, Loaded
+from fedserve.runs.lifecycle import Lifecycle
+from fedserve.runs.loading import Loaded
 from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
 from fedserve.runs.upload import Upload, check_header
 from fedserve.site_metrics import Evaluation
@@ -80,12 +81,6 @@ class Run(Lifecycle):
             await self._saved(loaded)  # else a crash could take back work that has begun
         return self._news(client, evaluates)
 
-    async def _loading(self) -> None:
-        """Waits while new settings are taken up, which is no failure to report."""
-        if self._loaded is None and self._state != "failed":
-            async with self._turn:
-                pass
-
     def _news(self, client: str, evaluates: bool) -> pb.PollResponse:
         machine, committer = self._live.machine, self._live.committer
         if self.offers_final_model:
@@ -107,9 +102,8 @@ class Run(Lifecycle):
         """The payload's size, and its messages. Without a hash, it is the site's correction."""
         loaded = self._live
         if hash_ is None:
-            return 4 * loaded.committer.setup.layout.parameter_count, self._correction(
-                loaded, client
-            )
+            nbytes = 4 * loaded.committer.setup.layout.parameter_count
+            return nbytes, self._correction(loaded, client)
         frozen, model = loaded.committer.frozen, loaded.committer.model
         payload = frozen if hash_ == frozen.hash else model
         if hash_ != payload.hash or not (
@@ -151,11 +145,7 @@ class Run(Lifecycle):
             async with self._taking_turn():
                 if self._loaded is loaded:
                     final = await self._evaluation()
-                    if (
-                        client in final.reports
-                        or len(final.reports) < self._server.limits.max_clients
-                    ):
-                        final.add(client, evaluation)
+                    final.add(client, evaluation, self._server.limits.max_clients)
             async with self._taking_turn():
                 if self._loaded is loaded:
                     await self._save_evaluation()
@@ -261,6 +251,7 @@ class Run(Lifecycle):
 
     async def leave(self, client: str, status: ClientStatus, reason: str, kept_round: int) -> bool:
         """False, with nothing changed, if a restart has lost the update that the client keeps."""
+        await self._loading()
         loaded = self._live
         machine = loaded.machine
         if held := machine.work_for(client):
@@ -320,10 +311,8 @@ class Run(Lifecycle):
             status.rule, status.min_clients = committer.setup.rule_name, committer.setup.quorum
             status.committed, status.best = committer.version, best_of(committer.scores, config)
             status.connected = machine.connected(now, self._attendance.is_silent)
-            status.stopped_early, status.pending_changes = (
-                self.stopped_early,
-                self._loaded.helm.pending,
-            )
+            status.stopped_early = self.stopped_early
+            status.pending_changes = self._loaded.helm.pending
             if machine.phase != "waiting":
                 awaited = machine.awaited()
                 status.open_round = OpenRoundStatus(

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -13,16 +13,8 @@ from fedserve.history import Change
 Table = dict[str, Any]
 
 FIXED = (
-    "name",
-    "task",
-    "task_params",
-    "weights",
-    "seed",
-    "transfer",
-    "frozen",
-    "local",
-    "buffers",
-    "tied",
+    *("name", "task", "task_params", "weights", "seed", "transfer"),
+    *("frozen", "local", "buffers", "tied"),
 )
 """With other values, it would be another run, or not the one that its sites have joined."""
 OF_A_ROUND = (
@@ -59,46 +51,30 @@ class Steering:
         self, settings: Mapping[str, Any], by: str, current: RunConfig, training: Table
     ) -> Self:
         """`current` and `training` are the run's as they stand."""
-        given, known = dict(settings), flat({"config": training})
-        for key, value in given.items():
+        known = flat({"config": training})
+        for key, value in settings.items():
             _check_settable(key, value, known.get(key))
-        for table in {
-            key.split(".")[1] for key in given if key.startswith("config.") and key.count(".") > 1
-        }:
-            if (
-                table in training and table not in current.config
-            ):  # else the task's other keys would go
-                given.setdefault(f"config.{table}", training[table])
+        given = _implied(settings, current, training) | dict(settings)
         if isinstance(given.get("optimizer"), str):
             given["optimizer"] = {"name": given["optimizer"]}
-        if given.get("rule", current.rule) != current.rule:  # its parameters go with the old rule
-            given = {
-                "rule_params": {k: x for k, x in current.rule_params.items() if k == "f"}
-            } | given
-        kept = {
-            k: x for k, x in self.overrides.items() if not any(_within(k, new) for new in given)
-        }
+        kept = self._without(lambda key: any(_within(key, new) for new in given))
         outermost_first = sorted(given, key=lambda key: key.count("."))
-        return replace(
-            self, overrides=kept | {k: (given[k], by, time.time()) for k in outermost_first}
-        )
+        added = {key: (given[key], by, time.time()) for key in outermost_first}
+        return replace(self, overrides=kept.overrides | added)
 
     def after_edit(self, before: Table, after: Table) -> Self:
         """A value that has been edited in the config since takes the place of what was set."""
         edited = list(differing(before, after))
-        edited += ["rule_params"] * ("rule" in edited)
-        kept = {
-            key: fields
-            for key, fields in self.overrides.items()
-            if not any(_within(key, each) or _within(each, key) for each in edited)
-        }
-        if (
-            "rule" in kept and "rule_params" in self.overrides
-        ):  # which belong to the rule that was set
-            kept = {
-                k: x for k, x in self.overrides.items() if k in kept or _within(k, "rule_params")
-            }
-        return replace(self, overrides=kept)
+        if "rule" in edited:
+            edited.append("rule_params")
+        elif {"rule", "rule_params"} <= self.overrides.keys():  # the config's are another rule's
+            edited = [key for key in edited if not _within(key, "rule_params")]
+        return self._without(lambda key: any(_within(key, x) or _within(x, key) for x in edited))
+
+    def _without(self, is_dropped: Callable[[str], bool]) -> Self:
+        return replace(
+            self, overrides={k: x for k, x in self.overrides.items() if not is_dropped(k)}
+        )
 
     def applied_to(self, given: RunConfig) -> RunConfig:
         if not self.overrides:
@@ -133,6 +109,18 @@ class Steering:
 
 def _within(key: str, outer: str) -> bool:
     return key == outer or key.startswith(f"{outer}.")
+
+
+def _implied(settings: Mapping[str, Any], current: RunConfig, training: Table) -> Table:
+    """A table of the task's keeps its other keys, and a new rule drops the old one's parameters."""
+    paths = [key.split(".") for key in settings]
+    tables = {path[1] for path in paths if path[0] == "config" and len(path) > 2}
+    implied = {
+        f"config.{x}": training[x] for x in (tables & training.keys()) - current.config.keys()
+    }
+    if settings.get("rule", current.rule) != current.rule:
+        implied["rule_params"] = {key: x for key, x in current.rule_params.items() if key == "f"}
+    return implied
 
 
 def _check_settable(key: str, value: Any, present: Any) -> None:

@@ -35,7 +35,7 @@ def test_other_messages_are_left_to_the_parser():
 
 
 def without_json_names(file):
-    for message in file.message_type:
+    for message in (each for outer in file.message_type for each in (outer, *outer.nested_type)):
         for field in message.field:
             field.ClearField("json_name")
     return file

@@ -13,7 +13,7 @@ from fedserve.config import RunConfig
 from fedserve.errors import ConfigError, FedserveError
 from fedserve.names import error_line, one_line
 from fedserve.runs.host import RunHost
-from fedserve.runs.lifecycle import Wish
+from fedserve.runs.loading import Wish
 from fedserve.runs.run import Run
 from fedserve.server.monitor.status import ServerStatus, status_json
 from fedserve.server.rpc.authentication import Authenticator
