@@ -44,6 +44,11 @@ def stated_reason(reason: object) -> str:
     return error_line(reason) if isinstance(reason, BaseException) else one_line(str(reason))
 
 
+def without_password(text: str) -> str:
+    """Of any URI in it."""
+    return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1@", text)
+
+
 def some_of(names: Sequence[str], limit: int = 10) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

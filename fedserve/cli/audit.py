@@ -62,9 +62,6 @@ def audit(
 
     Example: fedserve audit --run hearts --out hearts.csv
     """
-    from fedserve.store.directory import find_run
-    from fedserve.store.reader import RunReader
-
     as_csv = not as_json and (form or (out and out.suffix.lower()[1:])) == Format.CSV
     write = _write_csv if as_csv else _write_json
     with ExitStack() as stack:
@@ -73,7 +70,10 @@ def audit(
             next(server.history(run or "", last=1), None)  # refuses an ambiguous or unknown run
             name = run or server.status()["runs"][0]["name"]
             records = server.history(name, after, last)
-        else:
+        else:  # which a client-only install cannot do
+            from fedserve.store.directory import find_run
+            from fedserve.store.reader import RunReader
+
             folder = find_run(locate(where or place).state_dir, run)
             name, records = folder.name, stack.enter_context(RunReader(folder)).history(after, last)
         if out is None:

@@ -1,6 +1,5 @@
 """A site's part in SCAFFOLD: after each step, one more against its drift from the others."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedserve.client.site_model import SiteModel
 from fedserve.tensors import stepping
-from fedserve.tensors.arrays import as_numpy
+from fedserve.tensors.arrays import as_numpy, memory_of
 from fedserve.tensors.frameworks import is_torch_module
 
 
@@ -23,31 +22,38 @@ class Correction:
         self._parts = [
             flat[span].view(_wide(spec.dtype)).reshape(spec.shape) for spec, span in spans
         ]
-        self.stop: Callable[[], None] = lambda: None
-        if is_torch_module(site.model):
-            self.stop = stepping.follow(site.model.parameters(), self.apply)
+        held = site.model.parameters() if is_torch_module(site.model) else site.tensors().values()
+        self._trained = [tensor for tensor in held if getattr(tensor, "requires_grad", False)]
+        self.stop = stepping.follow(self._trained, self.apply) if self._trained else lambda: None
 
     def apply(self, rate: float) -> None:
         self.step_sum += rate
         if not self._specs:
             return
-        if is_torch_module(self._site.model):
+        if self._in_place:
             import torch
 
             with torch.no_grad():
-                torch._foreach_add_(*self._torch_pairs, alpha=-rate)
+                torch._foreach_add_(*self._in_place, alpha=-rate)
             return
-        held = self._site.layout.match(self._site.tensors(), self._specs)
-        pairs = zip(self._specs, self._parts, strict=True)
-        moved = {spec: as_numpy(held[spec.name]) - np.float32(rate) * part for spec, part in pairs}
-        self._site.load({name: values for spec, values in moved.items() for name in spec.names})
+        moved = zip(self._specs, self._held(), self._parts, strict=True)
+        values = {spec: as_numpy(own) - np.float32(rate) * part for spec, own, part in moved}
+        self._site.load({name: x for spec, x in values.items() for name in spec.names})
+
+    def _held(self) -> list[Any]:
+        return list(self._site.layout.match(self._site.tensors(), self._specs).values())
 
     @cached_property
-    def _torch_pairs(self) -> tuple[list[Any], list[Any]]:
-        """Made at the first step, by when a trainer has moved the model to its device."""
+    def _in_place(self) -> tuple[list[Any], list[Any]] | None:
+        """Torch's tensors and their corrections, unless the model shows only copies of them.
+
+        They are paired at the first step, by when a trainer has moved the model to its device.
+        """
+        held = self._held()
+        if not self._trained or not {*map(memory_of, held)} <= {*map(memory_of, self._trained)}:
+            return None
         import torch
 
-        held = list(self._site.layout.match(self._site.tensors(), self._specs).values())
         return held, [torch.as_tensor(x).to(own) for x, own in zip(self._parts, held, strict=True)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from fedserve.config import RunConfig
 from fedserve.errors import ConfigError, TaskError
 from fedserve.kernels.base import Backend
-from fedserve.names import error_line
+from fedserve.names import error_line, some_of
 from fedserve.rules.base import Rule
 from fedserve.rules.registry import default_f, default_rule, make_rule
 from fedserve.tasks.task import Task
@@ -19,7 +19,7 @@ from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator, what_would_be_stronger
-from fedserve.validation.local import personal_tensors
+from fedserve.validation.local import local_tensors, personal_tensors
 from fedserve.validation.scorer import Scorer
 
 log = logging.getLogger("fedserve")
@@ -74,6 +74,8 @@ def set_up(
         local=config.local,
     )
     validator = make_validator(task, layout, backend, config.config, config.seed)
+    if local := list(local_tensors(task.model, layout)):
+        log.info("each site keeps its own %s", some_of(local))
     personal = personal_tensors(task, layout) if validator else []
     name = config.rule or default_rule(None if personal else validator, config.updates_per_round)
     rule, quorum = _rule_and_quorum(config, name, validator)

@@ -13,7 +13,7 @@ from fedserve.config import RunConfig, ServerConfig
 from fedserve.engine.setup import Setup, adjusted, set_up
 from fedserve.errors import ConfigError, StateError
 from fedserve.kernels.devices import choose_backend
-from fedserve.names import one_line
+from fedserve.names import one_line, without_password
 from fedserve.rounds.assignments import Policy
 from fedserve.rounds.machine import RoundMachine
 from fedserve.runs.committer import Committer
@@ -54,7 +54,9 @@ def open_run(
             number = progress["number"] + (not progress["open"])
         for key, (value, by, _) in steering.overrides.items():
             log.info(
-                "%s, as %s has set it, whatever the config says", one_line(f"{key} = {value!r}"), by
+                "%s, as %s has set it, whatever the config says",
+                one_line(without_password(f"{key} = {value!r}")),
+                by,
             )
         config = steering.applied_to(given)
         if steering.overrides:

@@ -8,6 +8,7 @@ from typing import Any
 from fedserve.config import RunConfig
 from fedserve.engine.setup import Setup, adjusted
 from fedserve.history import Change
+from fedserve.names import without_password
 from fedserve.rules.registry import default_f
 from fedserve.runs.committer import Committer
 from fedserve.runs.settings import Steering, Table
@@ -36,6 +37,8 @@ def resolved(setup: Setup, weights: str | None) -> Table:
     settings = setup.config.model_dump(mode="json")
     settings.update(rule=setup.rule_name, config=setup.training, weights=weights)
     settings["task_params"].pop("data_dir", None)  # data may move
+    if uri := setup.config.tracking.mlflow:  # changes go to the log and the audit record
+        settings["tracking"]["mlflow"] = without_password(uri)
     return dict(json.loads(json.dumps(settings)))
 
 

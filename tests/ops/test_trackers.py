@@ -62,6 +62,16 @@ def test_mlflow_gets_one_run_across_restarts(tmp_path):
     assert run.info.run_name.startswith("default-") and run.info.status == "FINISHED"
 
 
+@pytest.mark.heavy
+def test_a_trackers_password_stays_out_of_the_record_and_the_log(tmp_path, caplog):
+    for tracking in ({}, {"mlflow": "nosuchstore://ada:hunter2@127.0.0.1/runs"}):
+        with caplog.at_level(logging.INFO), tracked(tmp_path, tracking=tracking) as sites:
+            play(sites, 1)
+            (*changes,) = sites.server.history()[-1].changes
+    assert [change.after for change in changes] == ["nosuchstore://ada@127.0.0.1/runs"]
+    assert "will be tried again" in caplog.text and "hunter2" not in caplog.text
+
+
 def test_a_broken_tracker_costs_no_round_and_catches_up_when_mended(tmp_path, caplog):
     (logs := tmp_path / "logs").write_text("a file in the folder's place")
     with (

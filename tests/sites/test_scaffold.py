@@ -1,5 +1,7 @@
 """SCAFFOLD on quadratic losses, whose joint minimum is known and is not where FedAvg ends."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -124,6 +126,18 @@ def test_a_false_step_sum_has_a_bounded_pull(tmp_path):
     ) as sites:
         play(sites, lying)
     assert np.abs(variates(tmp_path)["mean"]).max() < 5
+
+
+def test_a_dict_of_torch_parameters_is_followed_too():
+    def train(parameters, site, round_):
+        with_torch(0)(SimpleNamespace(**parameters, parameters=parameters.values), site, round_)
+
+    with federation(
+        5, lambda: dict(module().named_parameters()), rule="fedavg", scaffold=True
+    ) as sites:
+        for _ in range(15):
+            play(sites, train)
+        assert error(sites) < 0.01
 
 
 def test_the_operator_hears_if_no_site_applies_it():

@@ -1,10 +1,12 @@
 import csv
 import os
+import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 from PIL import Image
 
 from fedserve_lab.study.analysis import ranking
@@ -118,3 +120,25 @@ def test_a_browser_draws_the_curves(report, tmp_path):
         red, green, blue = np.asarray(picture.convert("RGB"), int).transpose(2, 0, 1)
     # The ensemble's flat curves; its swatches in one row of the page are a tenth as wide.
     assert ((green > red + 40) & (green > blue + 40)).sum(axis=1).max() > 250
+
+
+@pytest.mark.parametrize(
+    ("classes", "best", "ruined"), [(10, 0.8, 0.3), (2, 0.8, 0.55), (2, 0.5, 0.5), (None, -0.2, -9)]
+)
+def test_the_heat_map_has_a_key_and_a_ruined_model_is_red(tmp_path, classes, best, ruined):
+    def outcome(run):
+        final = (
+            ruined if (run.settings.rule, run.settings.attack) == ("fedavg", "sign-flip") else best
+        )
+        return result_of(run, [final] * 10).model_copy(update={"classes": classes})
+
+    write_report(*filled(tmp_path, 'rule = ["fedavg", "median"]\nfailure = "sign-flip"', outcome))
+    page = (tmp_path / "report.html").read_text()
+    cells = {
+        float(x): shade
+        for shade, x in re.findall(r'background: (#\w+)"[^>]*>\s*<span>([-\d.]+)', page)
+    }
+    key = re.findall(r"#\w+", re.search(r'class="note key">the best .*', page)[0])
+    red, _, blue = to_rgb(key[-1])
+    assert cells[round(100 * ruined)] == key[-1] and red > 2 * blue
+    assert cells[round(100 * best)] == key[0] or best == ruined

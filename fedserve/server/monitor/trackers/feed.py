@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from fedserve.history import RoundRecord
-from fedserve.names import error_line
+from fedserve.names import error_line, without_password
 from fedserve.server.monitor.trackers.base import Tracker
 from fedserve.store.reader import RunReader
 
@@ -55,7 +55,12 @@ class Feed:
             except Exception as error:
                 if pause == _FIRST_PAUSE:
                     text = "%s fails, and will be tried again; no round is lost: %s"
-                    log.warning(text, self.what, error_line(error), extra={"run": self.run})
+                    log.warning(
+                        text,
+                        self.what,
+                        without_password(error_line(error)),
+                        extra={"run": self.run},
+                    )
                 self._close_tracker()
                 self._closing.wait(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fedserve.history import RoundRecord
+from fedserve.names import without_password
 from fedserve.runs.host import RunHost
 from fedserve.runs.run import Run
 from fedserve.server.monitor.logs import Throttle
@@ -43,8 +44,10 @@ class Trackers:
             wanted[f"TensorBoard in {tracking.tensorboard}"] = partial(
                 _tensorboard, tracking.tensorboard, run.name
             )
-        if uri := tracking.mlflow:  # which may hold a password, and so stays out of the log
-            wanted[f"MLflow\0{uri}"] = lambda first: MlflowRun(uri, title(run.name, first))
+        if uri := tracking.mlflow:
+            wanted[f"MLflow at {without_password(uri)}"] = lambda first: MlflowRun(
+                uri, title(run.name, first)
+            )
         if run.on_round:
             callback = _Callback(lambda: self._host.runs[run.name], number - is_new)
             wanted["`on_round`"] = lambda _: callback
@@ -53,7 +56,7 @@ class Trackers:
             feeds.pop(key).close()
         for key, opener in wanted.items():
             if key not in feeds:
-                feeds[key] = Feed(key.partition("\0")[0], run.name, run.folder, opener)
+                feeds[key] = Feed(key, run.name, run.folder, opener)
             feeds[key].reach(number, is_amended)
 
     async def close(self) -> None:
