@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.random import Generator
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fedserve.history import Backdoor
 from fedserve.kernels.base import Floats, Indices, UpdateMatrix, Vector
+from fedserve.triggers import Aims, Triggers, Weighted
 
 
 class Validator(Protocol):
@@ -68,25 +69,6 @@ class Trainer(Critic, Protocol):
 
     def train(self, model: Vector, indices: Indices, seed: int) -> Vector:
         """The update that a client holding these examples would send."""
-
-
-Triggers: TypeAlias = NDArray[np.float32]
-"""One change to a classifier's inputs, or several as rows."""
-
-COMPARED = 10
-"""Classes that a search for triggers measures each class against."""
-
-Weighted: TypeAlias = tuple[Vector, Floats]
-"""A model, and a weight for each class's score."""
-
-
-class Aims(NamedTuple):
-    """For each of several triggers, its class and its limits."""
-
-    targets: Indices
-    sums: Floats
-    """Of its absolute values."""
-    lengths: Floats
 
 
 class Inspector(Protocol):

@@ -10,8 +10,8 @@ from numpy.random import Generator
 from fedserve.errors import CannotInspect, DeviceError
 from fedserve.kernels.base import Floats, Indices, Vector
 from fedserve.names import error_line
-from fedserve.rules.base import Aims, Triggers, Weighted
 from fedserve.seeding import seeded
+from fedserve.triggers import Aims, Triggers, Weighted
 from fedserve.validation.batches import Batch, nbytes
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer

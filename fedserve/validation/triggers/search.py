@@ -7,7 +7,7 @@ import torch
 from numpy.random import Generator
 
 from fedserve.kernels.base import Indices
-from fedserve.rules.base import COMPARED, Aims, Weighted
+from fedserve.triggers import COMPARED, Aims, Weighted
 from fedserve.validation.triggers.subject import Subject, marked
 
 _CONVERTED = 0.7

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from torch.nn import functional
 
 from fedserve.kernels.base import Vector
-from fedserve.rules.base import Aims, Weighted
+from fedserve.triggers import Aims, Weighted
 from fedserve.validation.triggers.search import Contrast
 from fedserve.validation.triggers.subject import Marked, Subject
 

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 
 from fedserve.kernels.base import Vector
-from fedserve.rules.base import Triggers, Weighted
 from fedserve.rules.guard.backdoors.finding import Scene
 from fedserve.rules.guard.backdoors.lesson import EXACT, Examination, Lessons
 from fedserve.rules.guard.backdoors.repair import contrasted, repaired
+from fedserve.triggers import Triggers, Weighted
 
 # Pulls are in standard deviations of the class's score.
 _STRIKING, _TELLING = 0.3, 0.15

@@ -3,9 +3,10 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from fedserve.rules.base import Inspector, RoundContext, Triggers
+from fedserve.rules.base import Inspector, RoundContext
 from fedserve.rules.guard.backdoors.case import Case
 from fedserve.rules.guard.backdoors.lookout import Lookout
+from fedserve.triggers import Triggers
 
 _FIRST_SEARCH = 3
 _QUIET_ROUNDS = 50

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.random import Generator
 
 from fedserve.kernels.base import Backend, Floats, Indices, Vector
-from fedserve.rules.base import COMPARED, Inspector, Triggers, Weighted
+from fedserve.rules.base import Inspector
 from fedserve.rules.guard.probe import moved
+from fedserve.triggers import COMPARED, Triggers, Weighted
 
 _RARE_AT_ONCE = 20
 _PULL_EXAMPLES = 24

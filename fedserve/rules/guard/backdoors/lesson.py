@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedserve.kernels.base import Floats, Indices, UpdateMatrix, Vector
-from fedserve.rules.base import Triggers
 from fedserve.rules.guard.backdoors.finding import Scene
+from fedserve.triggers import Triggers
 
 _BY_LENGTH, _BY_UNREST = 1.8, 1.2
 """Chance grows with an update's length over the run's, and with how it stirs plain examples."""

@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fedserve.kernels.base import Mask, UpdateMatrix
-from fedserve.rules.base import Aims, Triggers
 from fedserve.rules.guard.backdoors.finding import Lead, Scene
 from fedserve.rules.guard.backdoors.lesson import EXACT, ROUGH, Examination
+from fedserve.triggers import Aims, Triggers
 
 _STEPS, _EXAMPLES = 8, 3
 # Lessons, in standard deviations of the class's score.

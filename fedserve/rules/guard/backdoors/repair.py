@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedserve.kernels.base import Vector
-from fedserve.rules.base import Aims, Triggers, Weighted
 from fedserve.rules.guard.backdoors.finding import Scene
 from fedserve.rules.guard.probe import NOTABLE
+from fedserve.triggers import Aims, Triggers, Weighted
 
 _CONTRAST_STEPS, _CONTRAST_EXAMPLES = 16, 8
 _STEP_LENGTHS = (1 / 40, 1 / 120, 1 / 400)

@@ -12,7 +12,7 @@ from fedserve.errors import CannotInspect
 from fedserve.history import Backdoor
 from fedserve.kernels.base import Mask, UpdateMatrix, Vector
 from fedserve.names import some_of
-from fedserve.rules.base import Inspector, RoundContext, Triggers
+from fedserve.rules.base import Inspector, RoundContext
 from fedserve.rules.guard.backdoors.blame import blame
 from fedserve.rules.guard.backdoors.case import Case
 from fedserve.rules.guard.backdoors.docket import Docket
@@ -29,6 +29,7 @@ from fedserve.rules.guard.backdoors.finding import (
 from fedserve.rules.guard.backdoors.lookout import Lookout
 from fedserve.rules.guard.ledger import MARGINAL, Strike, heaviest
 from fedserve.rules.guard.probe import Probe
+from fedserve.triggers import Triggers
 
 log = logging.getLogger("fedserve")
 
