@@ -11,7 +11,7 @@ import numpy as np
 from tests.cuda.shim import kernels
 from tests.cuda.shim.arrays import ndarray
 
-_FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros"]
+_FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros", "zeros_like"]
 
 
 class CUDARuntimeError(RuntimeError):
