@@ -7,6 +7,8 @@ from bench.field.federation import Run, play_rounds
 from bench.field.sites import Sites
 from fedserve.rules.guard.backdoors import case, lesson, watch
 
+pytestmark = pytest.mark.heavy  # the task needs all of Fashion-MNIST
+
 
 def named_after_false_alarm(monkeypatch, variant):
     """Most of the screening task's few positive examples are at one site."""
