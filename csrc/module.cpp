@@ -7,6 +7,7 @@
 #include <system_error>
 #include <tuple>
 
+#include "codec_binding.h"
 #include "cpu/matrix.h"
 #include "cpu/targets.h"
 
@@ -155,6 +156,12 @@ PYBIND11_MODULE(_native, module) {
     for (const Kernels* target : available_targets()) names.push_back(target->name);
     return names;
   });
+  py::class_<BoundCodec>(module, "Codec")
+      .def(py::init([](const std::string& target, int bits) {
+        return BoundCodec(find_target(target), bits);
+      }))
+      .def("quantise", &BoundCodec::quantise, "step"_a, "count"_a, "remainder"_a)
+      .def("decode", &BoundCodec::decode, "data"_a, "out"_a.noconvert());
   py::class_<BoundMatrix>(module, "Matrix")
       .def(py::init<const py::iterable&, const std::string&, size_t, std::vector<MappedFile>>(),
            "rows"_a, "target"_a, "threads"_a, "files"_a)

@@ -10,6 +10,13 @@ _Floats: TypeAlias = NDArray[np.float64]
 def targets() -> list[str]:
     """The SIMD targets that this CPU can run, fastest first."""
 
+class Codec:
+    def __init__(self, target: str, bits: int, /) -> None: ...
+    def quantise(
+        self, step: NDArray[np.float32], count: int, remainder: NDArray[np.uint8]
+    ) -> tuple[NDArray[np.float32], NDArray[np.uint8], NDArray[np.uint8]]: ...
+    def decode(self, data: NDArray[np.uint8], out: NDArray[np.float32]) -> None: ...
+
 class Matrix:
     def __init__(
         self,

@@ -15,6 +15,9 @@ constexpr size_t kTile = 512;       // columns that are summed in lanes before a
 constexpr size_t kPairBlock = 4;    // pairs are computed in blocks of 4 × 4 rows
 constexpr size_t kRowBlock = 32;    // rows that one unrolled network sorts
 constexpr size_t kMergeRadix = 16;  // rows that a merging step holds in registers
+constexpr size_t kBlock = 64;       // quantised values that share a scale
+
+static constexpr size_t block_bytes(int bits) { return 2 + kBlock * bits / 8; }
 
 // A whole number of lines from each of n rows.
 struct Window {
@@ -49,11 +52,22 @@ struct OrderJob {
   float* const* out;
 };
 
+// Rounds a step plus the last remainder to the nearest codes. Remainders are blocks of 8 bits.
+struct QuantiseJob {
+  const float* step;
+  size_t count;
+  const std::uint8_t* remainder;
+  float* taken;  // the codes' values, in whole blocks
+  std::uint8_t *codes, *next_remainder;
+};
+
 enum class Product { kDot, kDifference };  // Σ a·b or Σ (a − b)²
 
 // A kernel that returns bool says whether all it read was finite. `scratch` is line-aligned.
 struct Kernels {
   const char* name;
+  void (*quantise)(QuantiseJob, int bits);
+  void (*decode)(const std::uint8_t* from, size_t blocks, int bits, float* out);
   // Reads every value and does next to nothing: the bitwise OR of them all.
   std::uint32_t (*read)(Window);
   bool (*all_finite)(Window);

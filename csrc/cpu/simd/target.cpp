@@ -1,4 +1,5 @@
 // Compiled once per SIMD target, with that target's flags and FEDSERVE_TARGET set to its name.
+#include "codec.h"
 #include "linear.h"
 #include "order.h"
 #include "pairs.h"
@@ -9,8 +10,8 @@
 namespace fedserve::FEDSERVE_TARGET {
 
 extern const Kernels kernels = {
-    NAME(FEDSERVE_TARGET), read,          all_finite,       weighted_sum,
-    row_products,          pair_products, order_statistics,
+    NAME(FEDSERVE_TARGET), quantise,     decode,        read,             all_finite,
+    weighted_sum,          row_products, pair_products, order_statistics,
 };
 
 }
