@@ -23,6 +23,8 @@ from fedserve.wire.addresses import split_address
 
 _SQLITE = "sqlite:///"
 
+Transfer = Literal["float32", "bfloat16", "int8", "int4"]
+
 
 def _address(address: str) -> str:
     split_address(address)
@@ -108,7 +110,7 @@ class RunConfig(StrictModel):
     start_wait_seconds: NonNegativeFloat = 5
     max_staleness: int = Field(default=0, ge=0, le=1000)
     buffer_size: PositiveInt | None = Field(default=None, le=10_000)
-    transfer: Literal["float32", "bfloat16"] = "float32"
+    transfer: Transfer = "float32"
     keep_checkpoints: int = Field(default=10, ge=2)
     keep_milestones: bool = True
     report_score: bool = True
@@ -130,6 +132,16 @@ class RunConfig(StrictModel):
                 f"min_clients = {self.min_clients} exceeds {limit} = {self.updates_per_round}"
             )
         return self
+
+    @property
+    def code_bits(self) -> int:
+        """0 unless transfers are quantised."""
+        return {"int8": 8, "int4": 4}.get(self.transfer, 0)
+
+    @property
+    def update_dtype(self) -> str:
+        """Of what an upload does not quantise."""
+        return "float32" if self.code_bits else self.transfer
 
     @property
     def updates_per_round(self) -> int:

@@ -8,6 +8,8 @@ from fedserve.site_metrics import Metrics
 
 ClientStatus = Literal["accepted", "refused", "declined", "failed", "missing", "pending"]
 NO_WEIGHT, RUN_STOPPED = "the rule gave it no weight", "the operator stopped the run"
+_ROUTINE = {"accepted": NO_WEIGHT, "missing": RUN_STOPPED}
+"""A site words the reasons of the other statuses itself, so none of those is routine."""
 
 
 @dataclass
@@ -31,7 +33,8 @@ class ClientRecord:
     @property
     def is_incident(self) -> bool:
         """Whether something went wrong, beyond the rule's routine choice of other updates."""
-        routine = self.reason is None or self.reason.startswith((NO_WEIGHT, RUN_STOPPED))
+        usual = _ROUTINE.get(self.status)
+        routine = self.reason is None or bool(usual and self.reason.startswith(usual))
         return not routine or self.standing in ("suspect", "excluded")
 
 
@@ -112,6 +115,9 @@ class RoundOutline:
     changes: list[Change] = field(default_factory=list)
     """Those that took effect with this round."""
     rolled_back_at: float | None = None
+
+    def add_alert(self, text: str) -> None:
+        self.alert = f"{self.alert}; {text}" if self.alert else text
 
     def round_of(self, metric: str) -> int:
         """An evaluation belongs to the round that made the model."""

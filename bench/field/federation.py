@@ -7,16 +7,20 @@ from statistics import mean
 
 from bench.field.problem import Problem, joined
 from bench.field.sites import Sites
-from fedserve.config import RunConfig
+from fedserve.blocks import decode, encoded_bytes
+from fedserve.client.packing import pack, rounding_seed
+from fedserve.config import RunConfig, Transfer
 from fedserve.engine.engine import run_round
-from fedserve.engine.setup import set_up
-from fedserve.engine.state import Collected, EngineState, Floats32
+from fedserve.engine.setup import Setup, set_up
+from fedserve.engine.state import Collected, Contribution, EngineState, Floats32
 from fedserve.history import RoundRecord
 from fedserve.kernels.cpu import CpuBackend
 from fedserve.rounds.sampling import sample
 from fedserve.runs.setbacks import STALL_AFTER_ROUNDS
 from fedserve.tasks.task import Task
+from fedserve.tensors.difference import windows_of
 from fedserve.tensors.state import ModelState
+from fedserve.wire.federation_pb2 import DescribeResponse
 
 _SCORED_ROUNDS = 3
 
@@ -30,6 +34,7 @@ class Run:
     fault: str = "none"
     share: float = 0.0
     """Of the sites; rounded down, but at least one."""
+    transfer: Transfer = "float32"
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,12 @@ def play_rounds(run: Run, sites: Sites) -> Iterator[tuple[RoundRecord, ModelStat
     local = [f"{prefix}*" for prefix in problem.local]
     params = {"backdoors": False} if run.rule == "no-search" else {}
     config = RunConfig(
-        rule=rule, rule_params=params, seed=run.seed, clients_per_round=per_round, local=local
+        rule=rule,
+        rule_params=params,
+        seed=run.seed,
+        clients_per_round=per_round,
+        local=local,
+        transfer=run.transfer,
     )
     # A round goes on without the refused and, under the oracle, without the faulty.
     setup = replace(set_up(config, task, CpuBackend(1)), quorum=1)
@@ -109,13 +119,25 @@ def play_rounds(run: Run, sites: Sites) -> Iterator[tuple[RoundRecord, ModelStat
         names = sample(sites.names, per_round, run.seed, number, chances)
         if run.rule == "oracle":
             names = [name for name in names if name not in sites.faulty]
-        collected = Collected(number, 0, 0, sites.answer(names, state.model, number))
+        sent = sites.answer(names, state.model, number)
+        if config.code_bits:
+            sent = [_as_it_arrives(each, setup, number) for each in sent]
+        collected = Collected(number, 0, 0, sent)
         started = time.thread_time()
         result = run_round(setup, state, collected)
         spent = time.thread_time() - started
         state = result.state
         vectors |= result.vectors
         yield result.record, state.model, spent
+
+
+def _as_it_arrives(sent: Contribution, setup: Setup, number: int) -> Contribution:
+    bits, count = setup.config.code_bits, setup.layout.parameter_count
+    run = DescribeResponse(update_dtype="float32", code_bits=bits)
+    seed = rounding_seed(f"{sent.client_id} {setup.config.seed}", number)
+    payload = pack(windows_of(sent.row), setup.layout, run, seed).payload
+    sent.row[:count] = decode(payload[: encoded_bytes(count, bits)], bits)[:count]
+    return sent
 
 
 def _trained_alone(problem: Problem, seed: int) -> Played:

@@ -6,8 +6,9 @@ from statistics import mean
 from typing import NamedTuple
 
 from bench.field.catalogue import TASKS
+from bench.field.faults import FAULTS
 from bench.field.federation import Played, Run
-from bench.field.suite import Results
+from bench.field.suite import TRANSFER_CASES, TRANSFERS, Results
 
 _COSTLY = 2.0  # points that a fault must cost FedAvg for its site to have to be named
 
@@ -27,8 +28,19 @@ class _Task:
 
     def runs(self, rule: str, faulty: bool) -> Results:
         return {
-            r: p for r, p in self._results.items() if r.rule == rule and faulty == bool(r.share)
+            run: played
+            for run, played in self._results.items()
+            if (run.rule, bool(run.share), run.transfer) == (rule, faulty, "float32")
+            and (rule != "default" or not faulty or run.fault in FAULTS)
         }
+
+    def cost_of(self, transfer: str, case: tuple[str, str, float]) -> float:
+        """Points over float32."""
+        return 100 * mean(
+            played.score - self._results[replace(run, transfer="float32")].score
+            for run, played in self._results.items()
+            if (run.transfer, run.rule, run.fault, run.share) == (transfer, *case)
+        )
 
     def score(self, rule: str) -> float:
         return 100 * mean(played.score for played in self.runs(rule, False).values())
@@ -107,6 +119,11 @@ def _no_data(task: _Task) -> list[_Cell]:
     ]
 
 
+def _transfer(task: _Task) -> list[_Cell]:
+    leads = (task.cost_of(transfer, case) for transfer in TRANSFERS[1:] for case in TRANSFER_CASES)
+    return [_Cell(f"{lead:+.1f}", lead >= -0.5) for lead in leads]
+
+
 _TABLES: dict[str, tuple[str, Callable[[_Task], list[_Cell]], str]] = {
     "clean": (
         "With validation data and no fault: points over FedAvg",
@@ -126,6 +143,15 @@ _TABLES: dict[str, tuple[str, Callable[[_Task], list[_Cell]], str]] = {
         _no_data,
         "`screened-mean`, clean | `median`, clean | Updates dropped | Attacked, mean | "
         "Attacked, worst",
+    ),
+    "transfer": (
+        "Quantised: points over float32, clean and with 30% of the sites attacking",
+        _transfer,
+        " | ".join(
+            f"{transfer}: {case}"
+            for transfer in TRANSFERS[1:]
+            for case in ("`guard`, clean", "`guard`, sign-flip", "`screened-mean`, ALIE")
+        ),
     ),
 }
 

@@ -14,14 +14,21 @@ import torch
 from bench.field.catalogue import TASKS, build
 from bench.field.faults import ATTACKS, FAULTS, IMAGE_ATTACKS
 from bench.field.federation import Played, Run, play
+from fedserve.config import Transfer
 from fedserve.errors import ConfigError, unknown_choice
 from fedserve.seeding import claim_process
 
 FORMAT = 1
-PARTS = ("clean", "faults", "no-data")
+PARTS = ("clean", "faults", "no-data", "transfer")
 # A small minority is the harder case only for faults of ordinary length.
 FAULTY = (*((fault, 0.5) for fault in FAULTS), ("reversed", 0.25), ("wrong-labels", 0.25))
 ATTACKING_SHARE = 0.3
+TRANSFER_CASES = (
+    ("default", "none", 0.0),
+    ("default", "sign-flip", ATTACKING_SHARE),
+    ("no-data", "alie", ATTACKING_SHARE),
+)
+TRANSFERS: tuple[Transfer, ...] = ("float32", "int8", "int4")
 
 Results = dict[Run, Played]
 
@@ -46,6 +53,8 @@ def _runs(task: str, seed: int, part: str) -> Iterator[Run]:
     run = partial(Run, task, seed)
     if part == "clean":
         yield from map(run, ("fedavg", "default", "no-search", "loss-alone", "validation-only"))
+    elif part == "transfer":
+        yield from (run(*case, transfer) for case in TRANSFER_CASES for transfer in TRANSFERS)
     elif part == "faults":
         for fault, share in FAULTY:
             yield run("oracle", "free-rider", share)  # they all stay away, so the fault is moot

@@ -76,7 +76,7 @@ def simulate(
     strict: Annotated[bool, _option("Server", "Enforce the rule's bounds.", "--strict")] = False,
     weighting: Annotated[str | None, _option("Server", "equal (default) or examples.")] = None,
     transfer: Annotated[str | None, _option(
-        "Server", "How updates travel: float32 (default) or bfloat16.")] = None,
+        "Server", "How updates travel: float32 (default), bfloat16, int8 or int4.")] = None,
     rounds: Annotated[int | None, _option("Server", "Default: the task's.")] = None,
     clients_per_round: Annotated[int | None, _option("Server", "Default: the task's.")] = None,
     min_clients: Annotated[int | None, _option("Server", "The quorum. Default: 1.")] = None,

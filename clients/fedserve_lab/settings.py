@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedserve.config import Transfer
 from fedserve.parsing import StrictModel
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -45,7 +46,7 @@ class Settings(Failure):
     """For rules that take it. None: ⌊affected clients × sampling fraction⌋."""
     strict: bool = False
     weighting: Literal["equal", "examples"] = "equal"
-    transfer: Literal["float32", "bfloat16"] = "float32"
+    transfer: Transfer = "float32"
     min_clients: Count | None = None
     """None: 1, or the server's default under `strict`."""
 

@@ -81,15 +81,15 @@ class Client:
     def _leave(self, request: pb.LeaveRequest, wait: bool) -> None:
         """If a round may be waiting for this client, it rides out a server's restart."""
         session, last, self._session = self._session, self._round, None
+        kept, self._site = last.accepted if last else None, None
         self._forget_round()
         if session:
-            patience = _LEAVE_SECONDS if wait and last else 0
             with suppress(FedserveError):
-                session.leave(request, last.accepted if last else None, patience)
+                session.leave(request, kept, _LEAVE_SECONDS if wait and last else 0)
 
     def _forget_round(self) -> None:
         if self._round:
-            self._round.end_training()
+            self._round.end()
         self._round = None
 
     @property
@@ -123,7 +123,7 @@ class Client:
                 continue
             self._forget_round()
             try:
-                start = site.fetch(news.assignment.model_hash)
+                site.fetch(news.assignment.model_hash)
                 correction = session.correction() if news.has_correction else None
             except NotOnOffer as error:
                 if refused == news.assignment:  # once may be a restart, which reopens the round
@@ -131,7 +131,7 @@ class Client:
                 refused = news.assignment
                 continue
             _evaluate(site, news.assignment.model_hash, evaluate)
-            self._round = Round(site, news.assignment, start, correction)
+            self._round = Round(site, news.assignment, correction)
             return self._round
 
     def _join(self, model: Any) -> SiteModel:

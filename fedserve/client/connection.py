@@ -1,27 +1,25 @@
 """One channel to a server, and the protocol's calls on it, each tried once."""
 
+import math
 import os
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from fedserve.client.channel import Channel
+from fedserve.client.progress import Progress
+from fedserve.client.sending import Sending
 from fedserve.errors import FedserveError
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import bare_chunk
+from fedserve.wire.chunks import CHUNK_BYTES, bare_chunk
 from fedserve.wire.credentials import Credentials
 from fedserve.wire.options import MAX_POLL_SECONDS, SERVICE
 
 _CALL_SECONDS = 30
-
-
-class DamagedDownload(FedserveError):
-    pass
 
 
 class Connection:
@@ -30,6 +28,7 @@ class Connection:
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
         self.channel = Channel(address, credentials)
         self._pid = os.getpid()
+        self._round_trip_seconds = math.inf
 
     def close(self) -> None:
         if self._pid == os.getpid():
@@ -42,7 +41,13 @@ class Connection:
         return partial(method, metadata=self.channel.metadata)
 
     def _unary(self, name: str, request: Any, timeout: float = _CALL_SECONDS) -> bytes:
-        return bytes(self._method("unary_unary", name)(request.SerializeToString(), timeout))
+        began = time.monotonic()
+        reply = self._method("unary_unary", name)(request.SerializeToString(), timeout)
+        self._note_round_trip(began)
+        return bytes(reply)
+
+    def _note_round_trip(self, began: float) -> None:
+        self._round_trip_seconds = min(self._round_trip_seconds, time.monotonic() - began)
 
     def describe(self, caller: pb.Caller) -> pb.DescribeResponse:
         reply = self._unary("Describe", pb.DescribeRequest(caller=caller))
@@ -62,23 +67,28 @@ class Connection:
     def leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
         return pb.LeaveResponse.FromString(self._unary("Leave", request, timeout=2))
 
-    def download(self, caller: pb.Caller, hash_: str | None, nbytes: int) -> NDArray[np.uint8]:
-        """Without a hash, of the site's correction."""
-        request = pb.DownloadRequest(
-            caller=caller, hash=hash_, correction=hash_ is None
-        ).SerializeToString()
-        payload, digest, filled = np.empty(nbytes, np.uint8), xxhash.xxh3_128(), 0
-        for message in self._method("unary_stream", "Download")(request):
-            chunk = bare_chunk(message) or pb.DownloadResponse.FromString(message).chunk
-            payload.data[filled : filled + len(chunk)] = chunk[: max(0, nbytes - filled)]
-            digest.update(chunk)
-            filled += len(chunk)
-        if filled != nbytes or hash_ not in (None, digest.hexdigest()):
-            raise DamagedDownload("the download does not match its hash")
-        return payload
+    def download(self, request: pb.DownloadRequest) -> Iterator[memoryview]:
+        began = time.monotonic()
+        for message in self._method("unary_stream", "Download")(request.SerializeToString()):
+            self._note_round_trip(began)
+            yield bare_chunk(message) or memoryview(pb.DownloadResponse.FromString(message).chunk)
+
+    def send(
+        self,
+        header: pb.UploadHeader,
+        parts: Sequence[memoryview],
+        progress: Progress,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> pb.Receipt:
+        sending = Sending(header, parts, self._round_trip_seconds)
+        responses = self._method("stream_stream", "Send")(sending.requests(chunk_bytes))
+        try:
+            return sending.receipt(responses, progress)
+        finally:
+            responses.cancel()  # in case this thread was interrupted
 
     def upload(self, header: pb.UploadHeader, chunks: Iterable[bytes]) -> pb.Receipt:
-        """`chunks` are serialised messages, as `fedserve.wire.chunks.frame` makes them."""
+        """Neither paced nor resumed. `chunks` are messages, as `frame` serialises them."""
         messages = chain([pb.UploadRequest(header=header).SerializeToString()], chunks)
         return pb.Receipt.FromString(self._method("stream_unary", "Upload")(messages))
 

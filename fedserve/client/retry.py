@@ -9,8 +9,8 @@ from typing import TypeVar
 import grpc
 
 from fedserve.client.channel import Channel
-from fedserve.client.connection import DamagedDownload
-from fedserve.errors import ConnectionFailed, NotOnOffer
+from fedserve.client.progress import Progress
+from fedserve.errors import ConnectionFailed, FedserveError, NotOnOffer
 from fedserve.wire.options import ANSWERED_KEY, RETRY_AFTER_KEY
 
 log = logging.getLogger("fedserve")
@@ -29,6 +29,10 @@ _RESTART_SECONDS = 30  # a server that is only restarting is back by then
 _jitter = random.Random()  # not the global generator, which the user's training may rely on
 
 
+class DamagedTransfer(FedserveError):
+    pass
+
+
 class Retrier:
     """Waits for `patience_seconds`; by default, until the server may have gone for good."""
 
@@ -40,18 +44,23 @@ class Retrier:
         """If above 0, the server may have exited once it has not been reached for this long."""
         self._last_reached = time.monotonic()
 
-    def __call__(self, call: Callable[[], T]) -> T:
+    def __call__(self, call: Callable[[], T], progress: Progress | None = None) -> T:
+        """A try that brings a transfer further than any before counts as reaching the server."""
         address = self._channel.address
-        pause, failing_since = _FIRST_PAUSE, None
+        pause, failing_since, furthest = _FIRST_PAUSE, None, 0
         while True:
             try:
                 result = call()
                 self._last_reached = time.monotonic()
                 return result
-            except DamagedDownload as error:
+            except DamagedTransfer as error:
                 cause, asked_pause = str(error), 0.0
             except grpc.RpcError as error:
                 cause, asked_pause = error.details(), self._asked_pause(error)
+            if progress and progress.furthest > furthest:
+                progress.hide()
+                pause, failing_since, furthest = _FIRST_PAUSE, None, progress.furthest
+                self._last_reached = time.monotonic()
             if failing_since is None:
                 failing_since = time.monotonic()
                 report = log.info if asked_pause or self._quiet else log.warning

@@ -11,20 +11,25 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedserve.client.connection import checksum
 from fedserve.client.correction import Correction
+from fedserve.client.packing import pack, rounding_seed
 from fedserve.client.session import Upload
 from fedserve.client.site_model import SiteModel
 from fedserve.errors import FedserveError, UpdateRefused
 from fedserve.names import stated_reason
 from fedserve.tensors.arrays import as_numpy
-from fedserve.tensors.difference import float_difference, integer_values
-from fedserve.tensors.layout import unpack
+from fedserve.tensors.difference import (
+    difference_windows,
+    float_difference,
+    integer_values,
+    windows_of,
+)
+from fedserve.tensors.frameworks.base import Tensors
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import as_bytes
 
 log = logging.getLogger("fedserve")
 
 _INT64_MAX = 2**63 - 1
-_GLANCE_BYTES = 4096  # enough to tell nearly any real update from zero
 
 
 class Round:
@@ -32,7 +37,6 @@ class Round:
         self,
         site: SiteModel,
         assignment: pb.Assignment,
-        payload: NDArray[np.uint8],
         correction: NDArray[np.float32] | None = None,
     ) -> None:
         session = site.session
@@ -40,8 +44,10 @@ class Round:
         self.config = session.config()
         self.assignment = assignment
         self._correction = None if correction is None else Correction(site, correction)
-        self._session, self._site, self._payload = session, site, payload
-        self._start = unpack(session.layout.exchanged, payload)
+        self._session, self._site, self._start = session, site, site.held.tensors
+        is_float32 = all(spec.dtype == "float32" for spec, _ in session.layout.floats)
+        self._room = site.held.payload if is_float32 and not session.description.code_bits else None
+        """The download, if the update may overwrite it and save a model's worth of memory."""
         self._integers = integer_values(self._start, session.layout)
         self.answer: Callable[[], object] | None = None
         """Sends this client's answer. It is kept, as a restarted server will ask again."""
@@ -52,7 +58,13 @@ class Round:
         if self._correction:
             self._correction.apply(float(learning_rate))
 
-    def end_training(self) -> None:
+    def end(self) -> None:
+        """The next round takes over the memory, though the caller may still hold this one."""
+        self._end_training()
+        self._room = self.accepted = None
+        self.answer = self.answer and (lambda: None)
+
+    def _end_training(self) -> None:
         """Later optimiser steps are not this round's."""
         if self._correction:
             self._correction.stop()
@@ -60,15 +72,14 @@ class Round:
 
     def update(self) -> NDArray[np.float32]:
         """The model as it is now minus the model as it was loaded, as one flat vector."""
+        return float_difference(self._trained(), self._start, self._session.layout)
+
+    def _trained(self) -> Tensors:
         if self.answer:
             raise FedserveError(f"round {self.number} has been answered already")
-        return self._difference(None)
-
-    def _difference(self, out: NDArray[np.float32] | None) -> NDArray[np.float32]:
         tensors, layout = self._site.tensors(), self._session.layout
-        update = float_difference(tensors, self._start, layout, out)
         self._integers = integer_values(tensors, layout)
-        return update
+        return tensors
 
     def submit(
         self,
@@ -84,9 +95,9 @@ class Round:
         if self.answer:
             raise UpdateRefused(f"round {self.number} has been answered already", "duplicate")
         try:
-            header, parts = self._encode(num_examples, update, self._last_difference)
+            header, parts, is_zero = self._encode(num_examples, update, self._room)
             header.metrics.update(self._session.reporter.submitted(metrics))
-            if update is None and _is_zero(parts[0]):
+            if update is None and is_zero:
                 self._site.note_unchanged()
         except UpdateRefused as refusal:
             reason = stated_reason(refusal.reason)
@@ -110,32 +121,26 @@ class Round:
         self, num_examples: int, update: ArrayLike | None = None
     ) -> tuple[pb.UploadHeader, list[memoryview]]:
         """The header and payload that `submit` would send."""
-        return self._encode(num_examples, update, self.update)
-
-    def _last_difference(self) -> NDArray[np.float32]:
-        """Overwrites the download where it can, which saves a model's worth of fresh memory."""
-        layout = self._session.layout
-        if any(spec.dtype != "float32" for spec, _ in layout.floats):
-            return self._difference(None)
-        # Should this be interrupted, no second try may start from a half-overwritten download.
-        self.answer = partial(self._session.decline, self.number, "its submit was interrupted")
-        return self._difference(self._payload[: 4 * layout.float_count].view(np.float32))
+        return self._encode(num_examples, update, None)[:2]
 
     def _encode(
-        self, num_examples: int, update: ArrayLike | None, difference: Callable[[], NDArray[Any]]
-    ) -> tuple[pb.UploadHeader, list[memoryview]]:
+        self, num_examples: int, update: ArrayLike | None, room: NDArray[np.uint8] | None
+    ) -> tuple[pb.UploadHeader, list[memoryview], bool]:
         session, description = self._session, self._session.description
         try:
             count = max(-_INT64_MAX, min(operator.index(num_examples), _INT64_MAX))
         except TypeError:
             reason = f"num_examples must be a whole number, not {num_examples!r}"
             raise UpdateRefused(reason, "examples") from None
-        with np.errstate(over="ignore"):
-            floats = difference() if update is None else _copy_of(update)
-            floats = floats.astype(description.update_dtype, copy=False)
-        if floats.shape != (expected := (session.layout.float_count,)):
-            raise UpdateRefused(f"the update has shape {floats.shape} instead of {expected}")
-        parts = [as_bytes(floats), as_bytes(self._integers)]
+        if update is None:
+            windows = difference_windows(self._trained(), self._start, session.layout)
+        else:
+            windows = windows_of(_flat(update, session.layout.float_count))
+        if room is not None:  # should this be interrupted, the download is half overwritten
+            self.answer = partial(session.decline, self.number, "its submit was interrupted")
+        seed = rounding_seed(session.caller.client_id, self.number)
+        floats, is_zero = pack(windows, session.layout, description, seed, room)
+        parts = [floats.data, as_bytes(self._integers)]
         header = pb.UploadHeader(
             caller=session.caller,
             assignment=self.assignment,
@@ -144,12 +149,13 @@ class Round:
             payload_bytes=sum(map(len, parts)),
             checksum=checksum(parts),
             step_sum=self._correction.step_sum if self._correction else 0,
+            quantised=bool(description.code_bits),
         )
-        return header, parts
+        return header, parts, is_zero
 
     def _answer_with(self, answer: Callable[[], Any]) -> Any:
-        self.answer, self._start, self._payload = answer, {}, np.empty(0, np.uint8)
-        self.end_training()
+        self.answer = answer
+        self._end_training()
         return answer()
 
     def _refused(self, reason: str) -> str:
@@ -157,14 +163,12 @@ class Round:
         return f"round {self.number}: the update from {client} was refused: {reason}"
 
 
-def _is_zero(payload: memoryview) -> bool:
-    data = np.frombuffer(payload, np.uint8)
-    return not (data[-_GLANCE_BYTES:].any() or data[:_GLANCE_BYTES].any() or data.any())
-
-
-def _copy_of(update: ArrayLike) -> NDArray[np.float32]:
-    """The caller's array may change before a restart asks for it again."""
+def _flat(update: ArrayLike, count: int) -> NDArray[np.float32]:
     try:
-        return np.array(as_numpy(update), np.float32)
+        with np.errstate(over="ignore"):
+            vector = np.asarray(as_numpy(update), np.float32)
     except (TypeError, ValueError) as error:  # whose text may quote the site's data
         raise UpdateRefused("the update is not a vector of numbers") from error
+    if vector.shape != (count,):
+        raise UpdateRefused(f"the update has shape {vector.shape} instead of {(count,)}")
+    return np.ascontiguousarray(vector)

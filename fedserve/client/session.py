@@ -1,23 +1,28 @@
 """One identity's calls in one run, retried until they get through."""
 
 import json
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import grpc
 import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.client.connection import Connection
+from fedserve.client.progress import Progress
 from fedserve.client.reporting import Reporter
-from fedserve.client.retry import Retrier
-from fedserve.tensors.layout import TensorSpec
+from fedserve.client.retry import DamagedTransfer, Retrier
+from fedserve.tensors.layout import unpack
+from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import frame
+from fedserve.wire.chunks import CHUNK_BYTES, download_hash
 from fedserve.wire.layouts import from_messages
 
 Upload = tuple[pb.UploadHeader, Sequence[memoryview]]
 
 _FINAL_MODEL_SECONDS = 60  # once its run is over, a server may be stopped at any moment
+_SMALL_CHUNK_BYTES = 16 << 10
 
 
 class Session:
@@ -29,6 +34,7 @@ class Session:
         self.caller = self.description.caller
         self.layout = from_messages(self.description.tensors, self.description.local)
         self.reporter = Reporter()
+        self._sender = secrets.randbits(64)
         self.latest = pb.PollResponse()
         """The last that brought an assignment."""
 
@@ -45,13 +51,48 @@ class Session:
         )
         return news
 
-    def download(self, hash_: str, specs: Sequence[TensorSpec]) -> NDArray[np.uint8]:
-        nbytes = sum(spec.nbytes for spec in specs)
-        return self._retrying(lambda: self.connection.download(self.caller, hash_, nbytes))
+    def receive(
+        self,
+        request: pb.DownloadRequest,
+        progress: Progress,
+        take: Callable[[int, memoryview], None],
+        is_right: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Gives `take` each chunk after its offset; from the start again unless it `is_right`."""
+        request.caller.CopyFrom(self.caller)
+
+        def call() -> None:
+            request.offset = progress.done
+            for chunk in self.connection.download(request):
+                take(progress.done, chunk)
+                progress.reach(progress.done + len(chunk))
+            if not is_right():
+                progress.reach(0)
+                raise DamagedTransfer("the download does not match its hash")
+
+        with progress:
+            self._retrying(call, progress)
+
+    def fill(
+        self, payload: NDArray[np.uint8], request: pb.DownloadRequest, is_right: Callable[[], bool]
+    ) -> None:
+        target, progress = payload.data, Progress("downloading", len(payload))
+
+        def take(offset: int, chunk: memoryview) -> None:
+            target[offset : offset + len(chunk)] = chunk[: max(0, len(target) - offset)]
+
+        self.receive(request, progress, take, lambda: progress.done == len(target) and is_right())
+
+    def frozen(self) -> Arrays:
+        specs, hash_ = self.layout.frozen, self.description.frozen_hash
+        payload = np.empty(sum(spec.nbytes for spec in specs), np.uint8)
+        request = pb.DownloadRequest(hash=hash_)
+        self.fill(payload, request, lambda: download_hash([payload.data]) == hash_)
+        return unpack(specs, payload)
 
     def correction(self) -> NDArray[np.float32]:
-        nbytes = 4 * self.layout.parameter_count
-        payload = self._retrying(lambda: self.connection.download(self.caller, None, nbytes))
+        payload = np.empty(4 * self.layout.parameter_count, np.uint8)
+        self.fill(payload, pb.DownloadRequest(correction=True), lambda: True)
         return payload.view(np.float32)
 
     def report(self, model_hash: str, metrics: dict[str, float], examples: int) -> None:
@@ -61,7 +102,22 @@ class Session:
         self._retrying(lambda: self.connection.report(request))
 
     def upload(self, header: pb.UploadHeader, parts: Sequence[memoryview]) -> pb.Receipt:
-        return self._retrying(lambda: self.connection.upload(header, frame(parts)))
+        header.sender, header.resume = self._sender, False
+        chunk_bytes = CHUNK_BYTES
+
+        def call() -> pb.Receipt:
+            nonlocal chunk_bytes
+            try:
+                return self.connection.send(header, parts, progress, chunk_bytes)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # too slow for one chunk?
+                    chunk_bytes = _SMALL_CHUNK_BYTES
+                raise
+            finally:
+                header.resume = True
+
+        with Progress("uploading", header.payload_bytes) as progress:
+            return self._retrying(call, progress)
 
     def decline(self, number: int, reason: str, layout_mismatch: bool = False) -> None:
         request = pb.DeclineRequest(
@@ -76,7 +132,8 @@ class Session:
 
         def call() -> None:
             if self.connection.leave(request).send_again and kept:
-                self.connection.upload(kept[0], frame(kept[1]))
+                with Progress("uploading", kept[0].payload_bytes) as progress:
+                    self.connection.send(*kept, progress)
                 self.connection.leave(request)
 
         Retrier(self.connection.channel, patience, quiet=True)(call)

@@ -3,17 +3,15 @@
 import logging
 from typing import Any
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from fedserve.client.held import HeldModel
 from fedserve.client.session import Session
 from fedserve.errors import UpdateRefused
 from fedserve.names import some_of
 from fedserve.tensors.arrays import as_numpy, is_jax
 from fedserve.tensors.binding import Binding
 from fedserve.tensors.frameworks import is_tree
-from fedserve.tensors.layout import unpack
 from fedserve.tensors.state import Arrays
 from fedserve.wire.chunks import as_bytes
 
@@ -23,7 +21,7 @@ log = logging.getLogger("fedserve")
 class SiteModel(Binding):
     def __init__(self, model: Any, session: Session) -> None:
         super().__init__(model, session.layout, session.description.declared_order)
-        self.session = session
+        self.session, self.held = session, HeldModel(session)
         self._frozen_digests: dict[str, int] | None = None
         self._frozen: Arrays | None = None
         """Kept only once the site has shown that it changes them."""
@@ -31,14 +29,12 @@ class SiteModel(Binding):
     def check_fit(self) -> None:
         self.layout.match(self.tensors(), self.layout.exchanged)
 
-    def fetch(self, model_hash: str) -> NDArray[np.uint8]:
-        """Loads that model, and returns its payload, which an update is measured from."""
+    def fetch(self, model_hash: str) -> None:
         frozen = self._frozen_to_load()
-        payload = self.session.download(model_hash, self.layout.exchanged)
-        self.load({**frozen, **unpack(self.layout.exchanged, payload)})
+        self.held.fetch(model_hash)
+        self.load({**frozen, **self.held.tensors})
         if frozen and self._frozen is None:
             self._frozen_digests = self._digests()
-        return payload
 
     def _frozen_to_load(self) -> Arrays:
         if self._frozen is not None:
@@ -47,8 +43,7 @@ class SiteModel(Binding):
             return {}
         if digests == self._frozen_digests:
             return {}
-        payload = self.session.download(self.session.description.frozen_hash, self.layout.frozen)
-        frozen = unpack(self.layout.frozen, payload)
+        frozen = self.session.frozen()
         if earlier := self._frozen_digests:
             self._frozen = frozen
             log.warning(

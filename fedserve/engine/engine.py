@@ -62,8 +62,12 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
         return Result(record, state, {})
     record.validation_score = verdict.score
     state = replace(state, model=verdict.model, moments=verdict.moments)
+    if quantised := verdict.quantised:
+        state = replace(state, remainder=quantised.remainder)
     variates = next_variates(setup, before.vectors, proposal) if setup.config.scaffold else {}
-    return Result(record, state, proposal.vectors | variates)
+    return Result(
+        record, state, proposal.vectors | variates, quantised.codes if quantised else None
+    )
 
 
 def _attempt(

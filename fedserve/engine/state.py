@@ -13,6 +13,7 @@ from fedserve.site_metrics import Evaluation, Metrics
 from fedserve.tensors.state import ModelState
 
 Floats32 = NDArray[np.float32]
+Blocks = NDArray[np.uint8]
 Moments = Mapping[str, Floats32]
 
 
@@ -31,6 +32,8 @@ class EngineState:
     """The rule's small state."""
     vectors: StoredVectors = field(default_factory=dict[str, Floats32])
     """The rule's large state, which may lie on disk. `Result.vectors` has a round's changes."""
+    remainder: Blocks | None = None
+    """What quantising has left out of the steps so far."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +76,5 @@ class Result:
     state: EngineState
     """After an abandoned round, only the notes differ from the state before."""
     vectors: Mapping[str, Floats32]
+    step: Blocks | None = None
+    """In a run that quantises: exactly what was added to the parameters."""

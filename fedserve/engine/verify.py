@@ -14,6 +14,7 @@ import numpy as np
 
 from fedserve.engine.optimise import Step
 from fedserve.engine.propose import Proposal
+from fedserve.engine.quantise import Quantised, quantise
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import EngineState, Floats32, Moments
 from fedserve.kernels.base import same_values
@@ -36,6 +37,7 @@ class Verdict:
     fails_task: bool = False
     withheld: tuple[str, ...] = ()
     alert: str | None = None
+    quantised: Quantised | None = None
 
     @property
     def is_broken(self) -> bool:
@@ -48,10 +50,8 @@ class _HeldBack(NamedTuple):
 
 
 class _Candidate:
-    def __init__(self, setup: Setup, model: ModelState, score: float | None = None) -> None:
-        self._validator, self.model = setup.validator, model
-        if score is not None:
-            self.score = score
+    def __init__(self, setup: Setup, model: ModelState, quantised: Quantised | None = None) -> None:
+        self._validator, self.model, self.quantised = setup.validator, model, quantised
 
     @cached_property
     def score(self) -> float | None:
@@ -76,12 +76,12 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
     assert update is not None
     moments, withheld, alert = step.moments, [], None
     if step.change is update:
-        candidate = _rules_own(setup, before.model, proposal, update)
+        candidate = _rules_own(setup, before, proposal, update)
     else:
-        candidate = _Candidate(setup, before.model.stepped(step.change))
+        candidate = _after(setup, before, step.change)
     failure = overflow(candidate.model, moments)
     if judging and step.change is not update:
-        own = _rules_own(setup, before.model, proposal, update)
+        own = _rules_own(setup, before, proposal, update)
         if harm := failure or _harm_of_step(setup, before.model, candidate, own, step, update):
             withheld.append(f"the optimiser's step, and it starts afresh: {harm}")
             candidate, moments, failure = own, {}, overflow(own.model, {})
@@ -92,7 +92,13 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
     if held:
         withheld.append(held.account)
         alert = f"not applied: {held.account}" if held.is_grave else None
-    verdict = Verdict(candidate.model, moments, withheld=tuple(withheld), alert=alert)
+    verdict = Verdict(
+        candidate.model,
+        moments,
+        withheld=tuple(withheld),
+        alert=alert,
+        quantised=candidate.quantised,
+    )
     if _same_model(candidate.model, before.model):
         return replace(
             verdict, failure="; ".join(withheld) or "the updates leave the model as it is"
@@ -112,17 +118,25 @@ def overflow(model: ModelState, moments: Moments) -> str | None:
     return None
 
 
+def _after(setup: Setup, before: EngineState, change: Floats32) -> _Candidate:
+    if not (bits := setup.config.code_bits):
+        return _Candidate(setup, before.model.stepped(change))
+    quantised = quantise(bits, before.remainder, change, setup.layout.parameter_count)
+    return _Candidate(setup, before.model.stepped(quantised.change), quantised)
+
+
 def _rules_own(
-    setup: Setup, before: ModelState, proposal: Proposal, update: Floats32
+    setup: Setup, before: EngineState, proposal: Proposal, update: Floats32
 ) -> _Candidate:
     """With the rule's score, unless the model differs from the plain sum that the rule saw."""
-    model, score = before.stepped(update), proposal.outcome.validation_score
-    if score is not None:
+    candidate, score = _after(setup, before, update), proposal.outcome.validation_score
+    if score is not None and not (candidate.quantised or candidate.model.doubles):
         buffers = slice(setup.layout.parameter_count, None)
         with np.errstate(over="ignore"):
-            plain = same_values(model.floats[buffers], before.floats[buffers] + update[buffers])
-        score = float(score) if plain and not model.doubles else None
-    return _Candidate(setup, model, score)
+            plain = before.model.floats[buffers] + update[buffers]
+        if same_values(candidate.model.floats[buffers], plain):
+            candidate.score = float(score)
+    return candidate
 
 
 def _harm_of_step(
@@ -157,7 +171,7 @@ def _with_integers(
         if not groups:
             break
         group = groups.pop()
-        trial = _Candidate(setup, candidate.model.with_integers(values, group))
+        trial = _Candidate(setup, candidate.model.with_integers(values, group), candidate.quantised)
         if not judging or trial.rank >= candidate.rank:
             candidate = trial
             continue

@@ -12,6 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedserve.blocks import BLOCK
+from fedserve.kernels.codec import codec
+
 Vector: TypeAlias = Any
 """A contiguous float32 vector in the back end's memory: a NumPy or a CuPy array."""
 
@@ -148,6 +151,13 @@ class RowStore(ABC):
     @abstractmethod
     def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
         """Copies one chunk, of any length and alignment, into a row. May finish asynchronously."""
+
+    def write_blocks(self, slot: int, columns: slice, data: memoryview, bits: int) -> None:
+        """Decodes quantised blocks into these columns. The last block may reach past them."""
+        count = columns.stop - columns.start
+        values = np.empty(count + -count % BLOCK, np.float32)
+        codec(bits).decode(np.frombuffer(data, np.uint8), values)
+        self.write(slot, 4 * columns.start, values[:count].data)
 
     @abstractmethod
     def row(self, slot: int) -> Vector:

@@ -1,7 +1,7 @@
 """What the round machine is told, keeps and hands back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,10 @@ class Assignment:
     """The client has shown that it is on the job, so a late update is worth waiting for."""
     lease: "Lease | None" = None
 
+    @property
+    def is_uploading(self) -> bool:
+        return bool(self.lease and self.lease.is_open)
+
 
 @dataclass(eq=False)
 class Lease:
@@ -68,6 +72,9 @@ class Lease:
 
     assignment: Assignment
     slot: int
+    upload: Any = None
+    """What has arrived. It outlasts a broken stream, and passes to the lease of the next."""
+    is_open: bool = True
 
     @property
     def valid(self) -> bool:
@@ -96,3 +103,5 @@ class ClosedRound:
     evaluations: dict[str, Evaluation]
     training: str | None
     """The settings that it was opened with, as JSON."""
+    twins: list[str] = field(default_factory=list)
+    """The ids that two processes were seen to use."""

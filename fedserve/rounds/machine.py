@@ -46,6 +46,7 @@ class RoundMachine:
         self._accepted: dict[str, Entry] = {}  # in order of arrival
         self._departed: set[str] = set()  # of those accepted
         self._evaluations: dict[str, Evaluation] = {}
+        self._twins: set[str] = set()
         self.training: str | None = None
         """The latest round's settings, as JSON."""
         self._receipts: OrderedDict[str, Receipt] = OrderedDict()
@@ -152,7 +153,7 @@ class RoundMachine:
         if self.policy.buffer_size:
             training = [h for h in self._assignments.values() if h.client_id not in self._accepted]
             places -= len(training)
-            overdue = [held for held in training if now >= held.due and not held.lease]
+            overdue = [held for held in training if now >= held.due and not held.is_uploading]
         if places + len(overdue) <= 0 or self._buffer_is_full():
             return []
         population = self.presence if self._roster is None else self._roster
@@ -197,6 +198,10 @@ class RoundMachine:
         receipt = self._receipts.get(client)
         return receipt if receipt and receipt[:2] == (number, checksum) else None
 
+    def has_accepted(self, client: str, number: int) -> bool:
+        receipt = self._receipts.get(client)
+        return bool(receipt and receipt.round == number and not receipt.code)
+
     def check_due(self, client: str, number: int, model_hash: str) -> None:
         held = self._assignments.get(client)
         if held is None or held.round != number:
@@ -210,13 +215,19 @@ class RoundMachine:
         """A newer attempt takes the row over from an older one, which may be half dead."""
         held = self._assignments[client]
         held.working = True
-        held.lease = Lease(held, held.lease.slot if held.lease else heapq.heappop(self._free_slots))
+        if earlier := held.lease:
+            held.lease = Lease(held, earlier.slot, earlier.upload)
+        else:
+            held.lease = Lease(held, heapq.heappop(self._free_slots))
         return held.lease
 
-    def abort_upload(self, lease: Lease) -> None:
+    def suspend_upload(self, lease: Lease) -> None:
+        """The row is kept for as long as the assignment, so that the upload can resume."""
         if lease.valid:
-            self._revoke(lease.assignment)
-            lease.assignment.working = False
+            lease.is_open = lease.assignment.working = False
+
+    def note_twin(self, client: str) -> None:
+        self._twins.add(client)
 
     def accept(self, lease: Lease, update: Update) -> None:
         held = lease.assignment
@@ -312,7 +323,10 @@ class RoundMachine:
         self._dropped, self._refusals = {}, {}
         self._departed &= self._accepted.keys()
         evaluations, self._evaluations = self._evaluations, {}
-        return ClosedRound(self.number, entries, absent, receipts, evaluations, self.training)
+        twins, self._twins = sorted(self._twins), set()
+        return ClosedRound(
+            self.number, entries, absent, receipts, evaluations, self.training, twins
+        )
 
     def settle(self, closed: ClosedRound) -> None:
         """The closed round is on disk, so its rows may be written again."""

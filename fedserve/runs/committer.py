@@ -16,7 +16,7 @@ from fedserve.history import RUN_STOPPED, Change, RoundRecord
 from fedserve.names import some_of
 from fedserve.rounds.assignments import ClosedRound, Entry, Policy, Update
 from fedserve.rounds.machine import REMEMBERED_RECEIPTS, RoundMachine
-from fedserve.runs.download import Downloadable
+from fedserve.runs.download import Downloadable, OfferedModel
 from fedserve.runs.final_evaluation import FinalEvaluation
 from fedserve.store.best import Best, Scores, best_of
 from fedserve.store.blobs import DamagedFile
@@ -67,14 +67,16 @@ class Committer:
             store.blob("optimizer", newest.round) or {},
             store.fact("notes"),
             _VectorsOnDisk(store, newest.round),
+            (store.blob("remainder", newest.round) or {}).get("blocks"),
         )
-        self.model = Downloadable(setup.layout.exchanged, self.state.model.tensors())
+        self.model = OfferedModel(self.state.model)
         self.frozen = Downloadable(setup.layout.frozen, self.state.model.frozen)
         self.description = pb.DescribeResponse(
             tensors=to_messages(setup.layout),
             layout_hash=setup.layout.hash,
             frozen_hash=self.frozen.hash if setup.layout.frozen else "",
-            update_dtype=setup.config.transfer,
+            update_dtype=setup.config.update_dtype,
+            code_bits=setup.config.code_bits,
             config_json=json.dumps(setup.training),
             declared_order=declared_order,
             local=setup.layout.local,
@@ -188,6 +190,9 @@ class Committer:
         if is_stopped:
             record.reason = RUN_STOPPED
         self._warn_of_absent_metric(record)
+        if closed.twins:
+            twins = some_of(closed.twins)
+            record.add_alert(f"two processes sent updates as {twins}; give each its own id")
         with disk_errors(self._store.folder):
             record.changes = [Change(**fields) for fields in self._store.fact("changes")]
             scores = self._with_evaluation(record)
@@ -209,8 +214,9 @@ class Committer:
         wanted = self.setup.config.best_by
         if wanted and record.status == "committed" and wanted not in record.metrics:
             reported = some_of(sorted(record.metrics)) or "none"
-            alert = f"best_by is {wanted!r}, but the metrics that most sites report are: {reported}"
-            record.alert = "; ".join(filter(None, [record.alert, alert]))
+            record.add_alert(
+                f"best_by is {wanted!r}, but the metrics that most sites report are: {reported}"
+            )
 
     def _contribution(self, entry: Entry) -> Contribution:
         update = entry.update
@@ -227,11 +233,13 @@ class Committer:
 
     def _commit(self, result: Result, closing: Closing, best: Best | None) -> None:
         started, record, state = time.perf_counter(), result.record, result.state
-        model = Downloadable(self.setup.layout.exchanged, state.model.tensors())
+        model = self.model.followed_by(state.model, result.step)
         blobs: dict[str, Arrays] = {"model": state.model.to_arrays()}
         blobs |= {f"rule/{key}": {"vector": vector} for key, vector in result.vectors.items()}
         if state.moments or self.state.moments:
             blobs["optimizer"] = state.moments
+        if state.remainder is not None:
+            blobs["remainder"] = {"blocks": state.remainder}
         staged = self._store.stage(record.number, blobs)
         record.model_hash = model.hash
         record.seconds["commit"] = time.perf_counter() - started

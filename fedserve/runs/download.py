@@ -1,12 +1,13 @@
 """Tensors that clients can download."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
-import xxhash
-
+from fedserve.engine.state import Blocks
+from fedserve.errors import NotOnOffer
 from fedserve.tensors.layout import TensorSpec
-from fedserve.tensors.state import Arrays
-from fedserve.wire.chunks import as_bytes, frame
+from fedserve.tensors.state import Arrays, ModelState
+from fedserve.wire.chunks import as_bytes, download_hash
 
 
 class Downloadable:
@@ -17,12 +18,37 @@ class Downloadable:
     """
 
     def __init__(self, specs: Sequence[TensorSpec], tensors: Arrays) -> None:
-        self._parts = [as_bytes(tensors[spec.name]) for spec in specs]
-        self.nbytes = sum(map(len, self._parts))
-        digest = xxhash.xxh3_128()
-        for part in self._parts:
-            digest.update(part)
-        self.hash = digest.hexdigest()
+        self.parts = [as_bytes(tensors[spec.name]) for spec in specs]
+        self.hash = download_hash(self.parts)
 
-    def messages(self) -> Iterator[bytes]:
-        return frame(self._parts)
+
+class OfferedModel(Downloadable):
+    """With its latest quantised steps, each after the hash of the model that it was added to."""
+
+    def __init__(self, model: ModelState, steps: Sequence[tuple[str, Blocks]] = ()) -> None:
+        super().__init__(model.layout.exchanged, model.tensors())
+        self._model, self._steps = model, steps
+
+    def followed_by(self, model: ModelState, step: Blocks | None) -> "OfferedModel":
+        """Keeps as many steps as are less to fetch than the parameters in float32."""
+        if step is None or not (kept := (4 * model.layout.parameter_count) // max(1, len(step))):
+            return OfferedModel(model)
+        return OfferedModel(model, [*self._steps, (self.hash, step)][-kept:])
+
+    @cached_property
+    def wide(self) -> list[memoryview]:
+        layout, floats = self._model.layout, self._model.floats
+        spans = dict(layout.floats)
+        return [
+            part if wide is spec else as_bytes(floats[spans[spec]])
+            for part, spec, wide in zip(self.parts, layout.exchanged, layout.wide, strict=True)
+        ]
+
+    def since(self, hash_: str) -> list[memoryview]:
+        """For a client that holds that model: all but the parameters, and then their steps."""
+        earlier = [*(start for start, _ in self._steps), self.hash]
+        if hash_ not in earlier:
+            raise NotOnOffer("the steps since that model are not on offer")
+        specs = self._model.layout.exchanged
+        exact = [x for x, spec in zip(self.parts, specs, strict=True) if spec.role != "parameter"]
+        return [*exact, *(as_bytes(step) for _, step in self._steps[earlier.index(hash_) :])]

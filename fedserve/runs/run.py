@@ -4,27 +4,29 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedserve.errors import DeviceError, NotOnOffer, StateError, UpdateRefused
 from fedserve.history import ClientStatus
 from fedserve.rounds.assignments import Receipt
-from fedserve.runs.download import Downloadable
 from fedserve.runs.errors import Busy, RunUnavailable
 from fedserve.runs.lifecycle import Lifecycle
 from fedserve.runs.loading import Loaded
 from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
-from fedserve.runs.upload import Upload, check_header
+from fedserve.runs.upload import begin_upload, check_header
 from fedserve.site_metrics import Evaluation
 from fedserve.store.best import best_of
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import as_bytes, frame
+from fedserve.wire.chunks import after, as_bytes, frame
 from fedserve.wire.options import MAX_POLL_SECONDS
 
 _jitter = random.Random()  # not the global generator, which a task may have seeded
+
+Chunks = Callable[[int], AsyncGenerator[memoryview, None]]
+"""An upload's payload, from this byte on."""
 
 
 @dataclass
@@ -98,21 +100,31 @@ class Run(Lifecycle):
             raise RunUnavailable(f"run {self.name} has stalled: its last rounds changed nothing")
         return pb.PollResponse()
 
-    def download(self, client: str, hash_: str | None) -> tuple[int, AsyncGenerator[bytes, None]]:
-        """The payload's size, and its messages. Without a hash, it is the site's correction."""
+    def download(
+        self, client: str, request: pb.DownloadRequest
+    ) -> tuple[int, AsyncGenerator[bytes, None]]:
+        """The payload's size, and its messages."""
         loaded = self._live
-        if hash_ is None:
+        if request.correction:
             nbytes = 4 * loaded.committer.setup.layout.parameter_count
-            return nbytes, self._correction(loaded, client)
+            return nbytes, self._correction(loaded, client, request.offset)
         frozen, model = loaded.committer.frozen, loaded.committer.model
-        payload = frozen if hash_ == frozen.hash else model
-        if hash_ != payload.hash or not (
+        if request.hash not in (frozen.hash, model.hash) or not (
             self.offers_final_model or loaded.machine.work_for(client)
         ):
             raise NotOnOffer("that model is not on offer")
-        return payload.nbytes, self._messages(loaded, client, payload)
+        if request.hash == frozen.hash:
+            parts = frozen.parts
+        elif request.since:
+            parts = model.since(request.since)
+        else:
+            parts = model.wide if request.wide else model.parts
+        messages = self._messages(loaded, client, frame(after(parts, request.offset)))
+        return sum(map(len, parts)), messages
 
-    async def _correction(self, loaded: Loaded, client: str) -> AsyncGenerator[bytes, None]:
+    async def _correction(
+        self, loaded: Loaded, client: str, offset: int
+    ) -> AsyncGenerator[bytes, None]:
         """It is read only once the first message is wanted, so as to count against the budget."""
         async with self._turn:
             if not (
@@ -124,7 +136,7 @@ class Run(Lifecycle):
             except StateError as error:
                 self._fault = error
                 raise self._unavailable() from None
-        for message in frame([as_bytes(vector)]):
+        for message in frame([as_bytes(vector)[offset:]]):
             yield message
             self.traffic.downloaded_bytes += len(message)
 
@@ -156,12 +168,12 @@ class Run(Lifecycle):
         self._attendance.heard(client, "turned-away", reason)
 
     async def _messages(
-        self, loaded: Loaded, client: str, payload: Downloadable
+        self, loaded: Loaded, client: str, messages: Iterable[bytes]
     ) -> AsyncGenerator[bytes, None]:
         started = time.perf_counter()
         if assignment := loaded.machine.work_for(client):
             assignment.working = True
-        for message in payload.messages():
+        for message in messages:
             # A slow reader must not keep one old model after another in memory.
             if assignment and loaded.machine.work_for(client) is not assignment:
                 raise NotOnOffer("the round is over")
@@ -177,7 +189,7 @@ class Run(Lifecycle):
         client: str,
         enrolled_examples: int | None,
         header: pb.UploadHeader,
-        chunks: AsyncIterator[memoryview],
+        chunks: Chunks,
     ) -> Receipt:
         """No chunk is read until the header has passed its checks."""
         await self._loading()
@@ -205,21 +217,23 @@ class Run(Lifecycle):
         client: str,
         enrolled_examples: int | None,
         header: pb.UploadHeader,
-        chunks: AsyncIterator[memoryview],
+        chunks: Chunks,
     ) -> None:
         machine, committer = loaded.machine, loaded.committer
         machine.check_due(client, header.assignment.round, header.assignment.model_hash)
         check_header(header, committer.setup, self._server.limits.max_examples)
-        lease = machine.begin_upload(client)
-        upload = Upload(committer, lease, header)
+        lease, upload = begin_upload(machine, committer, client, header)
         try:
-            async for chunk in chunks:
-                upload.add(chunk)
-                self.traffic.uploaded_bytes += len(chunk)
-            machine.accept(lease, await upload.checked(enrolled_examples))
+            async with aclosing(chunks(upload.received)) as payload:
+                async for chunk in payload:
+                    upload.add(lease, chunk)
+                    self.traffic.uploaded_bytes += len(chunk)
+            machine.accept(lease, await upload.checked(lease, enrolled_examples))
+            if upload.has_rival:
+                machine.note_twin(client)
         finally:
-            machine.abort_upload(lease)
-            self._transfer_seconds["ingest"] += upload.seconds
+            machine.suspend_upload(lease)
+            self._transfer_seconds["ingest"] += upload.take_seconds()
             if self._admits(client):
                 machine.presence.seen(client, time.monotonic())
 
@@ -232,6 +246,8 @@ class Run(Lifecycle):
             if self._loaded is not loaded:  # it is not late: the round will ask for it again
                 raise self._unavailable()
             self._log.debug("%s: %s", client, refusal)
+            if loaded.machine.has_accepted(client, receipt.round):
+                loaded.machine.note_twin(client)
         elif loaded.machine.refuse(client, receipt):
             self._log.warning("round %d: refused %s: %s", receipt.round, client, refusal)
         return receipt

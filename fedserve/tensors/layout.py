@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -98,6 +98,16 @@ class Layout:
     def hash(self) -> str:
         return xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
 
+    @cached_property
+    def wide(self) -> list[TensorSpec]:
+        """`exchanged`, with each parameter in the dtype that the server adds steps in."""
+        return [
+            replace(spec, dtype="float32")
+            if spec.role == "parameter" and spec.dtype in ("float16", "bfloat16")
+            else spec
+            for spec in self.exchanged
+        ]
+
     def is_local(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.local)
 
@@ -116,10 +126,13 @@ class Layout:
             for row in rows
         )
 
+    def name_at(self, column: int) -> str:
+        return next(spec.name for spec, span in self.floats if column < span.stop)
+
     def check_values(self, non_finite_column: int | None, integers: NDArray[np.int64]) -> None:
         """Raises `UpdateRefused`, naming the tensor, for a value that the model cannot hold."""
         if non_finite_column is not None:
-            name = next(spec.name for spec, span in self.floats if non_finite_column < span.stop)
+            name = self.name_at(non_finite_column)
             raise UpdateRefused(f"{name!r} holds NaN or infinity", "values")
         for spec, span in self.integers:
             if (integers[span].astype(spec.dtype) != integers[span]).any():

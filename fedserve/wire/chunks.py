@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 512 << 10
@@ -26,6 +27,13 @@ def _prefix(length: int) -> bytes:
         length >>= 7
     prefix.append(length)
     return bytes(prefix)
+
+
+def after(parts: Iterable[memoryview], offset: int) -> Iterator[memoryview]:
+    """The parts without their first `offset` bytes."""
+    for part in parts:
+        yield part[offset:]
+        offset = max(0, offset - len(part))
 
 
 def frame(parts: Iterable[memoryview], chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -50,3 +58,10 @@ def bare_chunk(message: bytes) -> memoryview | None:
         ):
             return memoryview(message)[prefix_bytes:]
     return None
+
+
+def download_hash(parts: Iterable[memoryview]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

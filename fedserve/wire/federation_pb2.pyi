@@ -34,7 +34,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds", "local")
+    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds", "local", "code_bits")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class DescribeResponse(_message.Message):
     DECLARED_ORDER_FIELD_NUMBER: _ClassVar[int]
     EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_BITS_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     layout_hash: str
@@ -53,7 +54,8 @@ class DescribeResponse(_message.Message):
     declared_order: _containers.RepeatedScalarFieldContainer[str]
     exit_after_seconds: float
     local: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ..., local: _Optional[_Iterable[str]] = ...) -> None: ...
+    code_bits: int
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ..., local: _Optional[_Iterable[str]] = ..., code_bits: _Optional[int] = ...) -> None: ...
 
 class PollRequest(_message.Message):
     __slots__ = ("caller", "evaluates")
@@ -92,14 +94,20 @@ class Finished(_message.Message):
     def __init__(self, model_hash: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("caller", "hash", "correction")
+    __slots__ = ("caller", "hash", "correction", "offset", "wide", "since")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     HASH_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    WIDE_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     hash: str
     correction: bool
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ..., correction: bool = ...) -> None: ...
+    offset: int
+    wide: bool
+    since: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ..., correction: bool = ..., offset: _Optional[int] = ..., wide: bool = ..., since: _Optional[str] = ...) -> None: ...
 
 class DownloadResponse(_message.Message):
     __slots__ = ("chunk",)
@@ -116,7 +124,7 @@ class UploadRequest(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., header: _Optional[_Union[UploadHeader, _Mapping]] = ...) -> None: ...
 
 class UploadHeader(_message.Message):
-    __slots__ = ("caller", "assignment", "layout_hash", "num_examples", "payload_bytes", "checksum", "metrics", "step_sum")
+    __slots__ = ("caller", "assignment", "layout_hash", "num_examples", "payload_bytes", "checksum", "metrics", "step_sum", "quantised", "sender", "resume")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +140,9 @@ class UploadHeader(_message.Message):
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     STEP_SUM_FIELD_NUMBER: _ClassVar[int]
+    QUANTISED_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     assignment: Assignment
     layout_hash: str
@@ -140,7 +151,18 @@ class UploadHeader(_message.Message):
     checksum: int
     metrics: _containers.ScalarMap[str, float]
     step_sum: float
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., layout_hash: _Optional[str] = ..., num_examples: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., checksum: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., step_sum: _Optional[float] = ...) -> None: ...
+    quantised: bool
+    sender: int
+    resume: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., layout_hash: _Optional[str] = ..., num_examples: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., checksum: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., step_sum: _Optional[float] = ..., quantised: bool = ..., sender: _Optional[int] = ..., resume: bool = ...) -> None: ...
+
+class SendResponse(_message.Message):
+    __slots__ = ("received", "receipt")
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    received: int
+    receipt: Receipt
+    def __init__(self, received: _Optional[int] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("caller", "model_hash", "metrics", "num_examples")

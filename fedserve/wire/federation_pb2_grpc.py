@@ -59,6 +59,11 @@ class FederationStub(object):
                 request_serializer=fedserve_dot_wire_dot_federation__pb2.UploadRequest.SerializeToString,
                 response_deserializer=fedserve_dot_wire_dot_federation__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Send = channel.stream_stream(
+                '/fedserve.v1.Federation/Send',
+                request_serializer=fedserve_dot_wire_dot_federation__pb2.UploadRequest.SerializeToString,
+                response_deserializer=fedserve_dot_wire_dot_federation__pb2.SendResponse.FromString,
+                _registered_method=True)
         self.Decline = channel.unary_unary(
                 '/fedserve.v1.Federation/Decline',
                 request_serializer=fedserve_dot_wire_dot_federation__pb2.DeclineRequest.SerializeToString,
@@ -113,6 +118,13 @@ class FederationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Send(self, request_iterator, context):
+        """An Upload that says how much has arrived, and so can resume, and be paced on a fast link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Decline(self, request, context):
         """Gives up an assignment, so that the round need not wait for it.
         """
@@ -154,6 +166,11 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=fedserve_dot_wire_dot_federation__pb2.UploadRequest.FromString,
                     response_serializer=fedserve_dot_wire_dot_federation__pb2.Receipt.SerializeToString,
+            ),
+            'Send': grpc.stream_stream_rpc_method_handler(
+                    servicer.Send,
+                    request_deserializer=fedserve_dot_wire_dot_federation__pb2.UploadRequest.FromString,
+                    response_serializer=fedserve_dot_wire_dot_federation__pb2.SendResponse.SerializeToString,
             ),
             'Decline': grpc.unary_unary_rpc_method_handler(
                     servicer.Decline,
@@ -301,6 +318,33 @@ class Federation(object):
             '/fedserve.v1.Federation/Upload',
             fedserve_dot_wire_dot_federation__pb2.UploadRequest.SerializeToString,
             fedserve_dot_wire_dot_federation__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Send(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedserve.v1.Federation/Send',
+            fedserve_dot_wire_dot_federation__pb2.UploadRequest.SerializeToString,
+            fedserve_dot_wire_dot_federation__pb2.SendResponse.FromString,
             options,
             channel_credentials,
             insecure,

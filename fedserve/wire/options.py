@@ -8,11 +8,16 @@ ANSWERED_KEY = "fedserve-answered"  # tells the server's own refusals from its a
 MAX_POLL_SECONDS = 10
 MAX_METADATA_BYTES = 8 << 10
 MAX_REQUEST_BYTES = MAX_CHUNK_BYTES + 1024
-STREAM_WINDOW_BYTES = 4 << 20
+STREAM_WINDOW_BYTES = 32 << 20
+"""What a transfer can have under way: enough for 1 Gbit/s with a round trip of 200 ms."""
+LEAST_AHEAD_BYTES = 4 << 20
+"""How far a `Send` may always run ahead of what the server has acknowledged."""
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 60_000),
+    # On a slow link a ping waits behind megabytes. TCP itself finds a peer that has vanished.
+    ("grpc.http2.ping_timeout_ms", 600_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 # A fixed window bounds what gRPC buffers for each stream; its own estimate grows without limit.

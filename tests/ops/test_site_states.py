@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fedserve
+from fedserve.history import NO_WEIGHT, RUN_STOPPED
 from fedserve.server.monitor.incidents import incidents
 from tests.ops.harness import cli, consortium, submit
 from tests.server.harness import federation, names, small_model, wait_for
@@ -108,3 +109,10 @@ def test_every_incident_can_be_found_page_by_page(tmp_path):
     rest, end = incidents(folder, "", before)
     assert [each.round for each in first + rest] == list(range(60, 0, -1)) and end is None
     assert incidents(folder, "SITE-2", None) == ([(1, "site-2", "declined", "busy")], None)
+
+
+@pytest.mark.parametrize("words", [NO_WEIGHT, RUN_STOPPED])
+def test_a_site_cannot_word_its_decline_so_as_to_hide_it(words):
+    with federation(1) as f:
+        f.open()[0].decline(words)
+        assert f.server.close_round().clients[0].is_incident

@@ -100,7 +100,7 @@ def test_a_newer_upload_takes_over_and_the_older_cannot_free_its_row():
     m = machine()
     m.open(0, 0, "m0", {})
     old, new = m.begin_upload("a"), m.begin_upload("a")
-    m.abort_upload(old)
+    m.suspend_upload(old)
     assert (old.valid, new.valid) == (False, True)
     assert m.begin_upload("b").slot != new.slot
 
@@ -193,7 +193,7 @@ def test_no_row_is_shared_and_no_update_counts_twice(policy, random):
         elif action == "accept" and lease and lease.valid:
             m.accept(lease, Update(examples=1, checksum=id(lease.assignment)))
         elif action == "abort" and lease:
-            m.abort_upload(lease)
+            m.suspend_upload(lease)
         elif action == "decline" and held and random.random() < 0.3:
             m.drop(client, held.round, "declined", "")
         elif action == "expel" and random.random() < 0.1:

@@ -29,7 +29,7 @@ def test_a_link_that_cuts_the_final_download(link_recovers):
 
     with (
         fedserve.Server(run, task=fedserve.Task(model)) as server,
-        relay(server.address, cuts=lambda size: faulty.is_set() and size > 1e6) as (address, made),
+        relay(server.address, cuts=lambda size: faulty.is_set() and size > 2e5) as (address, made),
         ThreadPoolExecutor() as pool,
     ):
         loop = pool.submit(take_part, address, None if link_recovers else 1)

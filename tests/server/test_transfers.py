@@ -25,9 +25,10 @@ def status_of(call, *arguments):
 
 
 @contextmanager
-def half_sent(f, round_, value):
+def half_sent(f, round_, value, sender=0):
     """An upload that pauses halfway. Yields a function that sends the rest, for the receipt."""
     header, parts = round_.encode(1, np.full_like(round_.update(), value))
+    header.sender = sender
     first, *rest = frame(parts, min(len(parts[0]) // 2, 1 << 20))
     go_on, traffic = threading.Event(), f.server.app.host.runs["default"].traffic
     before = traffic.uploaded_bytes
@@ -117,7 +118,7 @@ def test_a_late_update_is_logged_and_not_raised(caplog):
 def test_a_retry_takes_over_from_a_half_dead_upload():
     with federation(1) as f:
         (round_,) = f.open()
-        with half_sent(f, round_, 1000) as finish:
+        with half_sent(f, round_, 1000, f.clients[0].session._sender) as finish:
             round_.submit(1, np.ones(36))
             assert not finish().accepted
         f.server.close_round()
@@ -184,7 +185,8 @@ def test_long_silent_training_keeps_its_connection(capfd):
         assert "too_many_pings" not in capfd.readouterr().err
 
 
-def test_past_the_byte_budget_uploads_are_told_when_to_retry_and_polls_still_answer():
+def test_past_the_byte_budget_uploads_are_told_when_to_retry_and_polls_still_answer(monkeypatch):
+    monkeypatch.setattr("fedserve.server.rpc.budget._SLOW_SECONDS", 1000)  # so a paused one counts
     with federation(2, megabytes(2), settings={"limits": {"in_flight_mb": 3}}) as f:
         first, second = f.open()
         header, parts = second.encode(1)
@@ -220,4 +222,9 @@ def test_only_a_selected_client_can_download():
     with federation(1) as f:
         model_hash = f.open()[0].assignment.model_hash
         bystander = pb.Caller(client_id="bystander")
-        assert status_of(f.connection.download, bystander, model_hash, 144) == "FAILED_PRECONDITION"
+        assert (
+            status_of(
+                list, f.connection.download(pb.DownloadRequest(caller=bystander, hash=model_hash))
+            )
+            == "FAILED_PRECONDITION"
+        )

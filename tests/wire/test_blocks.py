@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from fedserve import blocks
 from fedserve.kernels import _native
-from fedserve.wire import blocks
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
 

@@ -1,4 +1,4 @@
-// Quantised blocks, as fedserve/wire/blocks.py defines them. Every target gives the same bits.
+// Quantised blocks, as fedserve.blocks.py defines them. Every target gives the same bits.
 #pragma once
 
 #include "vector.h"

@@ -50,6 +50,9 @@ class Calls:
     def receiving(self, call: Handler) -> grpc.RpcMethodHandler:
         return grpc.stream_unary_rpc_method_handler(self._answering(call), None, _serialize)
 
+    def exchanging(self, call: Handler) -> grpc.RpcMethodHandler:
+        return grpc.stream_stream_rpc_method_handler(self._answering(call), None, _serialize)
+
     def _answering(self, call: Handler) -> Handler:
         async def answer(request: Any, context: Any) -> Any:
             try:

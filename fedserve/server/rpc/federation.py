@@ -34,6 +34,7 @@ class Federation:
             "Leave": calls.unary(self._leave),
             "Download": calls.sending(self._transfers.download),
             "Upload": calls.receiving(self._transfers.upload),
+            "Send": calls.exchanging(self._transfers.send),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 

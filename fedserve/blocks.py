@@ -12,10 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 64
-BITS = {"int8": 8, "int4": 4}
-"""By the name of the transfer."""
-WINDOW = 1024 * BLOCK
-"""Values to work on at a time, so that temporaries stay in the cache."""
 
 _HALF = BLOCK // 2
 _SMALLEST_SCALE, _LARGEST_SCALE = 0x0080, 0x7BFF  # any code times any of these is a normal number
