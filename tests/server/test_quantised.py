@@ -139,7 +139,7 @@ def test_the_score_on_record_is_that_of_the_quantised_model():
         return -torch.nn.functional.mse_loss(model(inputs), targets).item()
 
     task = fedserve.Task(model, validation=(inputs, targets), evaluate=evaluate)
-    with federation(3, lambda: torch.nn.Linear(8, 1), task, transfer="int4", rule="guard") as f:
+    with federation(3, lambda: torch.nn.Linear(8, 1), task, transfer="int4", rule="ensemble") as f:
         for index, round_ in enumerate(f.open()):
             noise = np.random.default_rng(index).standard_normal(9) / 3
             round_.submit(1, np.eye(9)[1] * 2 + noise)
