@@ -82,7 +82,7 @@ class WholeUnits:
 
     def __init__(self, unit_bytes: int) -> None:
         self._unit, self._rest = unit_bytes, b""
-        self._count = 0
+        self.count = 0
 
     def of(self, chunk: memoryview) -> Iterator[tuple[int, memoryview]]:
         """Runs of whole units, each after the number of units before it."""
@@ -96,5 +96,5 @@ class WholeUnits:
         whole = len(chunk) - len(chunk) % self._unit
         self._rest = bytes(chunk[whole:])
         for run in filter(None, [*runs, chunk[:whole]]):
-            yield self._count, run
-            self._count += len(run) // self._unit
+            yield self.count, run
+            self.count += len(run) // self._unit

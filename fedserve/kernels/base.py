@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedserve.blocks import BLOCK
 from fedserve.kernels.codec import codec
 
 Vector: TypeAlias = Any
@@ -152,12 +151,12 @@ class RowStore(ABC):
     def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
         """Copies one chunk, of any length and alignment, into a row. May finish asynchronously."""
 
-    def write_blocks(self, slot: int, columns: slice, data: memoryview, bits: int) -> None:
-        """Decodes quantised blocks into these columns. The last block may reach past them."""
-        count = columns.stop - columns.start
-        values = np.empty(count + -count % BLOCK, np.float32)
-        codec(bits).decode(np.frombuffer(data, np.uint8), values)
-        self.write(slot, 4 * columns.start, values[:count].data)
+    def decode(self, slot: int, columns: slice, data: memoryview, bits: int) -> bool:
+        """Like `write`, for float32, bfloat16 or blocks. False for NaN, infinity or a bad scale."""
+        values = np.empty(columns.stop - columns.start, np.float32)
+        is_good = codec(bits).decode(np.frombuffer(data, np.uint8), values)
+        self.write(slot, 4 * columns.start, values.data)
+        return is_good
 
     @abstractmethod
     def row(self, slot: int) -> Vector:

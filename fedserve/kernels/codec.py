@@ -1,4 +1,4 @@
-"""The SIMD codec for quantised blocks."""
+"""The SIMD codec for floats of 32 and 16 bits, and for quantised blocks of 8 and 4."""
 
 from functools import cache
 from typing import TYPE_CHECKING

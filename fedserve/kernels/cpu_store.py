@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedserve.blocks import BLOCK, block_bytes
 from fedserve.errors import DeviceError
 from fedserve.kernels.base import RowStore, Vector
 from fedserve.kernels.codec import codec
@@ -109,16 +108,10 @@ class CpuRowStore(RowStore):
             spill.madvise(mmap.MADV_DONTNEED)  # drop what earlier rounds touched through views
         spill.write_at(start, chunk)
 
-    def write_blocks(self, slot: int, columns: slice, data: memoryview, bits: int) -> None:
-        in_place = (
-            0 if self._locate(slot)[0] is not None else (columns.stop - columns.start) // BLOCK
-        )
-        middle, split = columns.start + in_place * BLOCK, in_place * block_bytes(bits)
-        codec(bits).decode(
-            np.frombuffer(data[:split], np.uint8), self.row(slot)[columns.start : middle]
-        )
-        if middle < columns.stop:
-            super().write_blocks(slot, slice(middle, columns.stop), data[split:], bits)
+    def decode(self, slot: int, columns: slice, data: memoryview, bits: int) -> bool:
+        if self._locate(slot)[0] is not None:
+            return super().decode(slot, columns, data, bits)
+        return codec(bits).decode(np.frombuffer(data, np.uint8), self.row(slot)[columns])
 
     def row(self, slot: int) -> Vector:
         spill, start = self._locate(slot)

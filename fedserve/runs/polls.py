@@ -25,7 +25,7 @@ class WaitingPolls:
         timer = asyncio.get_running_loop().call_later(seconds, event.set)
         try:
             await event.wait()
-            await self._pacer.step()  # a round may wake a thousand polls at once
+            await self._pacer.step(len(self._waiting))  # a round may wake a thousand at once
         finally:
             timer.cancel()
             events.remove(event)

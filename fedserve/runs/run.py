@@ -228,7 +228,7 @@ class Run(Lifecycle):
                 async for chunk in payload:
                     upload.add(lease, chunk)
                     self.traffic.uploaded_bytes += len(chunk)
-            machine.accept(lease, await upload.checked(lease, enrolled_examples))
+            machine.accept(lease, upload.checked(lease, enrolled_examples))
             if upload.has_rival:
                 machine.note_twin(client)
         finally:

@@ -21,6 +21,8 @@ def launch_every_kernel(backend):
     check_order_statistics(backend, make_rows("normal", 130, 70))
     store = backend.row_store(1, 35, memory_budget=None, spill_dir=Path())
     store.write(0, 0, make_rows("normal", 1, 35)[0].data)
+    for bits in (8, 4):
+        assert store.decode(0, slice(0, 35), memoryview(bytes(2 + 8 * bits)), bits)
     assert backend.first_non_finite(store.row(0)) is None
     store.close()
 

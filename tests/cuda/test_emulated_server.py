@@ -40,8 +40,8 @@ def fail_in_the_rule(f, gpu):
 
 
 def fail_in_an_upload(f, gpu):
-    gpu.fail_at = "first_non_finite"
     round_ = f.open()[0]
+    gpu._fault = "cudaErrorIllegalAddress: an illegal memory access was encountered"
     header, parts = round_.encode(1, round_.update())
     with pytest.raises(grpc.RpcError) as raised:
         f.connection.upload(header, frame(parts))

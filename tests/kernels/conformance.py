@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from fedserve import blocks
 from fedserve.errors import NonFiniteRow
 from tests.kernels import reference
 from tests.kernels.inputs import INPUTS, make_rows
@@ -226,4 +227,18 @@ class Conformance:
             stored = [store.row(slot) for slot in range(3)]
             np.testing.assert_array_equal([backend.to_host(row) for row in stored], rows)
             reference.check_trimmed_mean(backend.to_host(backend.matrix(stored).median()), rows, 1)
+        store.close()
+
+    @pytest.mark.parametrize(("bits", "count"), [(8, 64), (8, 1001), (4, 1001), (8, 1_100_003)])
+    def test_a_store_decodes_blocks_into_just_their_columns(self, backend, tmp_path, bits, count):
+        shape = -(-count // 64), blocks.block_bytes(bits)
+        data = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        data[:, 1] %= 0x7C
+        store = backend.row_store(2, count + 67, memory_budget=None, spill_dir=tmp_path)
+        assert store.decode(1, slice(0, count + 67), np.ones(count + 67, "f4").view("u1").data, 32)
+        assert store.decode(1, slice(64, 64 + count), data.reshape(-1).data, bits)
+        expected = np.pad(blocks.decode(data, bits)[:count], (64, 3), constant_values=1)
+        assert backend.to_host(store.row(1)).tobytes() == expected.tobytes()
+        data[-1, 1] = 0xFF
+        assert not store.decode(0, slice(0, count), data.reshape(-1).data, bits)
         store.close()

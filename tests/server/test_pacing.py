@@ -38,14 +38,14 @@ def test_cancelled_and_stalled_callers_do_not_block_the_pacer():
         pacer = LoopPacer()
 
         async def stall():
-            await pacer.step()
+            await pacer.step(1000)
             await asyncio.Event().wait()
 
         tasks = [asyncio.create_task(stall()) for _ in range(100)]
         await asyncio.sleep(0)
         for task in tasks[::2]:
             task.cancel()
-        await asyncio.wait_for(pacer.step(), 60)
+        await asyncio.wait_for(pacer.step(1000), 60)
 
     asyncio.run(scenario())
 

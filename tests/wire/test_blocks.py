@@ -1,10 +1,13 @@
 """The block format, in NumPy for sites and in SIMD for the server."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from fedserve import blocks
 from fedserve.kernels import _native
+from fedserve.tensors.arrays import BFLOAT16
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
 
@@ -65,9 +68,26 @@ def test_a_value_that_cannot_travel_spoils_its_scale(bits, value):
 def test_every_target_decodes_any_bytes_to_the_same_bits(bits, target, misalignment):
     data = np.random.default_rng(1).integers(0, 256, (40, blocks.block_bytes(bits)), np.uint8)
     data[:, 1] %= 0x7C
-    out = np.empty(40 * 64 + 16, np.float32)[misalignment:][: 40 * 64]
-    _native.Codec(target, bits).decode(data.reshape(-1), out)
-    assert np.isfinite(out).all() and out.tobytes() == blocks.decode(data, bits).tobytes()
+    room, count = np.zeros(40 * 64 + 16, np.float32), 40 * 64 - misalignment
+    codec, out = _native.Codec(target, bits), room[misalignment:][:count]
+    assert codec.decode(data.reshape(-1), out)
+    assert np.isfinite(out).all() and out.tobytes() == blocks.decode(data, bits)[:count].tobytes()
+    assert not room[misalignment + count :].any()
+    data[misalignment, 1] = 0x7C
+    assert not codec.decode(data.reshape(-1), out)
+
+
+@pytest.mark.parametrize("target", _native.targets())
+def test_every_target_widens_floats_and_finds_any_that_is_not_finite(bits, target):
+    codec, dtype = _native.Codec(target, 4 * bits), {8: np.float32, 4: BFLOAT16}[bits]
+    for start, count in itertools.product(range(17), (0, 1, 15, 50)):
+        values, room = awkward()[180:][:count].astype(dtype), np.zeros(80, np.float32)
+        assert codec.decode(values.view(np.uint8), room[start:][:count])
+        assert (room == np.pad(values.astype(np.float32), (start, 80 - start - count))).all()
+        for index in range(count):
+            spoiled = values.copy()
+            spoiled[index] = [np.nan, np.inf, -np.inf][index % 3]
+            assert not codec.decode(spoiled.view(np.uint8), room[start:][:count])
 
 
 def test_the_servers_steps_add_up_to_what_was_asked_on_every_target(bits):

@@ -1,4 +1,5 @@
-// Quantised blocks, as fedserve.blocks.py defines them. Every target gives the same bits.
+// What uploads hold: float32, bfloat16, and the quantised blocks that fedserve/blocks.py defines.
+// Every target gives the same bits.
 #pragma once
 
 #include "vector.h"
@@ -7,9 +8,11 @@ namespace fedserve {
 namespace {
 
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr size_t kBlockVectors = kBlock / kLanes;
-constexpr std::uint16_t kSmallestScale = 0x0080;  // the smallest normal number
+constexpr std::uint16_t kSmallestScale = 0x0080, kLargestScale = 0x7bff;
 
 struct Block {
   Floats part[kBlockVectors];
@@ -82,18 +85,52 @@ INLINE Block encode(const Block& block, std::uint8_t* to) {
 }
 
 template <int Bits>
-void decode_as(const std::uint8_t* from, size_t blocks, float* out) {
+bool decode_blocks(const std::uint8_t* from, size_t count, float* out) {
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(out) % sizeof(Floats) == 0;
-  for (; blocks--; from += block_bytes(Bits), out += kBlock) {
+  bool is_good = true;
+  for (size_t first = 0; first < count; first += kBlock, from += block_bytes(Bits)) {
+    is_good &= load<std::uint16_t>(from) <= kLargestScale;
     const Block block = decoded<Bits>(from);
-    UNROLL for (size_t i = 0; i < kBlockVectors; ++i)
-      is_aligned ? emit(out + i * kLanes, block.part[i]) : store(out + i * kLanes, block.part[i]);
+    if (is_aligned && count - first >= kBlock) {
+      UNROLL for (size_t i = 0; i < kBlockVectors; ++i)
+        emit(out + first + i * kLanes, block.part[i]);
+    } else {
+      __builtin_memcpy(out + first, &block, smaller(count - first, kBlock) * sizeof(float));
+    }
   }
-  finish_emitting();
+  return is_good;
 }
 
-void decode(const std::uint8_t* from, size_t blocks, int bits, float* out) {
-  bits == 8 ? decode_as<8>(from, blocks, out) : decode_as<4>(from, blocks, out);
+template <int Bits>
+bool decode_floats(const std::uint8_t* from, size_t count, float* out) {
+  FiniteCheck check;
+  size_t i = 0;
+  auto one_by_one = [&](size_t stop) {
+    for (; i < stop; ++i) {
+      out[i] = Bits == 32 ? load<float>(from + 4 * i) : from_bfloat16(load<std::uint16_t>(from + 2 * i));
+      check.add(Floats{out[i]});
+    }
+  };
+  one_by_one(smaller(count, -reinterpret_cast<std::uintptr_t>(out) / sizeof(float) % kLine));
+  for (; i + kLanes <= count; i += kLanes) {
+    const Floats values =
+        Bits == 32 ? load(from + 4 * i)
+                   : (Floats)(__builtin_convertvector(load<Shorts>(from + 2 * i), Words) << 16);
+    check.add(values);
+    emit(out + i, values);
+  }
+  one_by_one(count);
+  return check.passed();
+}
+
+bool decode(const std::uint8_t* from, size_t count, int bits, float* out) {
+  const auto as_bits = bits == 32   ? decode_floats<32>
+                       : bits == 16 ? decode_floats<16>
+                       : bits == 8  ? decode_blocks<8>
+                                    : decode_blocks<4>;
+  const bool is_good = as_bits(from, count, out);
+  finish_emitting();
+  return is_good;
 }
 
 template <int Bits>

@@ -67,7 +67,8 @@ enum class Product { kDot, kDifference };  // Σ a·b or Σ (a − b)²
 struct Kernels {
   const char* name;
   void (*quantise)(QuantiseJob, int bits);
-  void (*decode)(const std::uint8_t* from, size_t blocks, int bits, float* out);
+  // Of floats of 32 or 16 bits, or of blocks, whose scales must also be in range.
+  bool (*decode)(const std::uint8_t* from, size_t count, int bits, float* out);
   // Reads every value and does next to nothing: the bitwise OR of them all.
   std::uint32_t (*read)(Window);
   bool (*all_finite)(Window);

@@ -48,6 +48,7 @@ ROW_DOTS = Kernel("linear.cu", "row_sums<false>")
 ROW_DISTANCES = Kernel("linear.cu", "row_sums<true>")
 SUM_PARTS = Kernel("linear.cu", "sum_parts")
 FIRST_NON_FINITE = Kernel("linear.cu", "first_non_finite")
+DECODE_BLOCKS = Kernel("codec.cu", "decode_blocks")
 TILE_MEANS = Kernel("tile_sort.cu", "tile_means")
 
 
@@ -87,6 +88,7 @@ def kernels_up_to(n: int) -> list[Kernel]:
     largest = network_size(n) or NETWORK_SIZES[-1]
     return [
         *(WEIGHTED_SUM, ROW_DOTS, ROW_DISTANCES, SUM_PARTS, FIRST_NON_FINITE, TILE_MEANS),
+        DECODE_BLOCKS,
         *(network_means(size) for size in NETWORK_SIZES if size <= largest),
         *(
             few_pair_sums(distance, size)

@@ -54,6 +54,9 @@ def check_for_serving(backend: Backend) -> None:
         doubled = backend.from_torch(2 * backend.to_torch(store.row(0)))
         if backend.to_host(doubled).tolist() != [2, 4, 6]:
             raise _disagreement("upload and exchange with PyTorch")
+        store.decode(0, slice(0, 3), memoryview(bytes([0, 0x3F, 1, 0xF, 7, *[0] * 29])), 4)
+        if backend.to_host(store.row(0)).tolist() != [0.5, -0.5, 3.5]:
+            raise _disagreement("decoding of a quantised upload")
 
 
 def _disagreement(what: str) -> DeviceError:

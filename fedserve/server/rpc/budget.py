@@ -46,6 +46,9 @@ class TransferBudget:
         self._used, self._counted_at = 0, 0.0
         self._by_client: Counter[tuple[str, str]] = Counter()
 
+    def __len__(self) -> int:
+        return len(self._shares)
+
     @contextmanager
     def reserve(self, run: str, client: str, nbytes: int) -> Iterator[Share]:
         if self._by_client[run, client] >= MAX_TRANSFERS_PER_CLIENT:

@@ -43,7 +43,7 @@ class Transfers:
                     self._note_progress(stall)
                     with share:
                         await context.write(chunk)
-                    await self._pacer.step()
+                    await self._pacer.step(len(self._budget))
 
     async def upload(self, _: object, context: Any) -> pb.Receipt:
         return await self._take_upload(context, acknowledges=False)
@@ -56,7 +56,7 @@ class Transfers:
         async with asyncio.timeout(None) as stall:
             self._note_progress(stall)
             first = await context.read()
-            await self._pacer.step()
+            await self._pacer.step(len(self._budget))
             if first is grpc.aio.EOF or not (request := parse(pb.UploadRequest, first)).HasField(
                 "header"
             ):
@@ -80,12 +80,12 @@ class Transfers:
     async def _chunks(
         self, context: Any, stall: asyncio.Timeout, share: Share, news: "_Acknowledger | None"
     ) -> AsyncGenerator[memoryview, None]:
-        while True:
+        while not (news and news.is_complete):  # which spares waiting for the stream's end
             if news and news.is_due():
                 await news.tell()
             with share:
                 message = await context.read()
-            await self._pacer.step()
+            await self._pacer.step(len(self._budget))
             if message is grpc.aio.EOF:
                 break
             if chunk := _chunk_in(message):
@@ -111,6 +111,10 @@ class _Acknowledger:
         self._context, self._total, self._is_awaited = context, header.payload_bytes, header.resume
         self.received = self._told = start
         self._told_at = time.monotonic()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.received == self._total
 
     def is_due(self) -> bool:
         may_be_held_up = self._total - self._told > LEAST_AHEAD_BYTES

@@ -75,6 +75,13 @@ class Stream:
         self.issued = 0
         self.waits = 0
 
+    def __enter__(self):
+        """Kernels run at once, so those of this stream need its earlier copies now."""
+        self.synchronize()
+
+    def __exit__(self, *_):
+        pass
+
     def copy_later(self, source, size, copy):
         self._gpu.check()
         if not any(0 <= source - block.ptr <= len(block) - size for block in self._gpu.pinned):
