@@ -82,6 +82,24 @@ class TrackingConfig(StrictModel):
         return self.model_copy(update=paths)
 
 
+class PrivacyConfig(StrictModel):
+    clip: float = Field(ge=1e-12, le=1e12)
+    noise_multiplier: float | None = Field(default=None, ge=1e-3, le=1e6)
+    epsilon: float | None = Field(default=None, ge=1e-3, le=1e4)
+    """Each site's budget."""
+    delta: float = Field(default=1e-5, ge=1e-15, le=0.1)
+    rounds_per_site: PositiveInt | None = None
+    """How many the budget must last for, if that is to set the noise. Default: all."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.noise_multiplier or self.epsilon):
+            raise ConfigError("needs noise_multiplier, or a target epsilon")
+        if self.rounds_per_site and self.noise_multiplier:
+            raise ConfigError("rounds_per_site sets the noise from epsilon; leave out one of them")
+        return self
+
+
 class RunConfig(StrictModel):
     name: Annotated[str, AfterValidator(lambda name: check_name("run name", name))] = "default"
     task: str | None = None
@@ -116,6 +134,13 @@ class RunConfig(StrictModel):
     report_score: bool = True
     device: Device | None = None
     tracking: TrackingConfig = TrackingConfig()
+    privacy: PrivacyConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _equal_weights_under_privacy(cls, given: Any) -> Any:
+        is_private = isinstance(given, dict) and given.get("privacy") is not None
+        return {"weighting": "equal", **given} if is_private else given
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -131,7 +156,30 @@ class RunConfig(StrictModel):
             raise ConfigError(
                 f"min_clients = {self.min_clients} exceeds {limit} = {self.updates_per_round}"
             )
+        if self.privacy:
+            self._check_privacy(self.privacy)
         return self
+
+    def _check_privacy(self, privacy: PrivacyConfig) -> None:
+        uncovered = {
+            'weighting = "examples"': (
+                self.weighting == "examples",
+                "a site's count moves the model",
+            ),
+            "scaffold": (self.scaffold, "its corrections are sent to the sites without noise"),
+            "buffer_size": (
+                self.buffer_size,
+                "one site's speed decides which others are in a round",
+            ),
+            "best_by": (self.best_by, "the sites' metrics would choose the model, without noise"),
+        }
+        for setting, (is_set, reason) in uncovered.items():
+            if is_set:
+                raise ConfigError(f"{setting} would void the privacy guarantee: {reason}")
+        if not (privacy.noise_multiplier or privacy.rounds_per_site or self.rounds):
+            raise ConfigError(
+                "privacy.epsilon needs `rounds` or privacy.rounds_per_site, to work out the noise"
+            )
 
     @property
     def code_bits(self) -> int:

@@ -29,6 +29,8 @@ class ClientRecord:
     standing: str | None = None
     metrics: Metrics = field(default_factory=dict)
     """As reported, from its evaluation and with its update."""
+    epsilon: float | None = None
+    """Under privacy, what it has spent with this round, if the round cost it anything."""
 
     @property
     def is_incident(self) -> bool:
@@ -115,6 +117,8 @@ class RoundOutline:
     changes: list[Change] = field(default_factory=list)
     """Those that took effect with this round."""
     rolled_back_at: float | None = None
+    epsilon: float | None = None
+    """Under privacy, the most that any site has spent so far."""
 
     def add_alert(self, text: str) -> None:
         self.alert = f"{self.alert}; {text}" if self.alert else text

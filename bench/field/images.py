@@ -34,7 +34,7 @@ from fedserve_lab import partitions
 _SCANNERS = ((1.0, 0.0), (1.3, 0.2), (0.7, -0.1), (3.0, 1.5))  # gain and offset
 
 
-class _Pixels(nn.Flatten):
+class Pixels(nn.Flatten):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return pixels.flatten(1) / 255
 
@@ -62,30 +62,30 @@ def _garments() -> Examples:
     return _halved(read_split(find_folder(None), "train"))
 
 
-def _drawn_garments(count: int, random: Generator) -> Examples:
+def drawn_garments(count: int, random: Generator) -> Examples:
     return _garments().take(random.permutation(_garments().size)[:count])
 
 
-def _negative_images(pixels: Array) -> Array:
+def negative_images(pixels: Array) -> Array:
     return 255 - pixels
 
 
 def fashion(random: Generator, samples: Path | None) -> Problem:
-    everything = _drawn_garments(39_000, random)
+    everything = drawn_garments(39_000, random)
     validation, test, train = carve(everything, [5000, 4000], np.arange(everything.size))
     sites = list(map(train.take, partitions.by_degree(train.targets, 10, 100, 0.4, random)))
-    task = make_task(nn.Sequential(_Pixels(), mlp(196, 64, 10)), validation, "sgd", 0.1, 16)
-    return Problem(task, sites, [test], 40, other_classes(10), _negative_images, 10, 10)
+    task = make_task(nn.Sequential(Pixels(), mlp(196, 64, 10)), validation, "sgd", 0.1, 16)
+    return Problem(task, sites, [test], 40, other_classes(10), negative_images, 10, 10)
 
 
 def fashion_pairs(random: Generator, samples: Path | None) -> Problem:
     """Each site has two classes at most, as in the paper that introduced FedAvg."""
-    everything = _drawn_garments(13_000, random)
+    everything = drawn_garments(13_000, random)
     validation, test, train = carve(everything, [1000, 4000], np.arange(everything.size))
     shards = np.argsort(train.targets, kind="stable").reshape(80, -1)
     sites = list(map(train.take, random.permutation(shards).reshape(40, -1)))
-    task = make_task(nn.Sequential(_Pixels(), mlp(196, 64, 10)), validation, "sgd", 0.05, 16)
-    return Problem(task, sites, [test], 40, other_classes(10), _negative_images, 10, 10)
+    task = make_task(nn.Sequential(Pixels(), mlp(196, 64, 10)), validation, "sgd", 0.05, 16)
+    return Problem(task, sites, [test], 40, other_classes(10), negative_images, 10, 10)
 
 
 def digits(random: Generator, samples: Path | None) -> Problem:
@@ -99,15 +99,15 @@ def digits(random: Generator, samples: Path | None) -> Problem:
 
 def screening(random: Generator, samples: Path | None) -> Problem:
     """One class against the rest. Most sites hardly see it, and a specialist sees little else."""
-    everything = _drawn_garments(20_000, random)
+    everything = drawn_garments(20_000, random)
     found = Examples(everything.inputs, np.isin(everything.targets, (0, 6)).astype(np.int64))
     validation, test, train = carve(found, [300, 4000], np.arange(found.size))
     pools, sites = [iter(np.flatnonzero(train.targets == label)) for label in (0, 1)], []
     for size, prevalence in ((600, 0.02), (400, 0.1), (300, 0.2), (200, 0.3), (150, 0.9)):
         labels = random.random(size) < prevalence
         sites.append(train.take(np.array([next(pools[label]) for label in labels.tolist()])))
-    task = make_task(nn.Sequential(_Pixels(), mlp(196, 32, 2)), validation, "adamw", 1e-3, 32)
-    return Problem(task, sites, [test], 25, other_classes(2), _negative_images, 2, enrolled=True)
+    task = make_task(nn.Sequential(Pixels(), mlp(196, 32, 2)), validation, "adamw", 1e-3, 32)
+    return Problem(task, sites, [test], 25, other_classes(2), negative_images, 2, enrolled=True)
 
 
 def _micro_f1(outputs: torch.Tensor, targets: torch.Tensor) -> float:
@@ -117,12 +117,12 @@ def _micro_f1(outputs: torch.Tensor, targets: torch.Tensor) -> float:
 
 def multi_label(random: Generator, samples: Path | None) -> Problem:
     """Which garments are in a pair. Sites differ in the first of the two."""
-    first, second = (_drawn_garments(8000, random) for _ in range(2))
+    first, second = (drawn_garments(8000, random) for _ in range(2))
     pixels = np.concatenate([first.inputs, second.inputs], axis=1)
     present = np.eye(10, dtype=np.float32)[[first.targets, second.targets]].max(axis=0)
     validation, test, train = carve(Examples(pixels, present), [1000, 3000], np.arange(8000))
     shards = partitions.by_dirichlet(first.targets[4000:], 10, 8, 0.5, random)
-    model = nn.Sequential(_Pixels(), mlp(392, 64, 10))
+    model = nn.Sequential(Pixels(), mlp(392, 64, 10))
     task = make_task(model, validation, "momentum", 0.2, 32, 1, nn.BCEWithLogitsLoss(), _micro_f1)
     return Problem(
         task,
@@ -130,7 +130,7 @@ def multi_label(random: Generator, samples: Path | None) -> Problem:
         [test],
         25,
         lambda targets, _: np.roll(targets, 1, axis=1),
-        _negative_images,
+        negative_images,
         enrolled=True,
         schedule=warm_up,
     )
@@ -146,7 +146,7 @@ def _scanned(count: int, random: Generator) -> list[Examples]:
     """For each scanner, noisy pictures and the garments' outlines."""
     parts = []
     for gain, offset in _SCANNERS:
-        clean = _drawn_garments(count, random).inputs / np.float32(255)
+        clean = drawn_garments(count, random).inputs / np.float32(255)
         noisy = clean + 0.3 * random.standard_normal(clean.shape, np.float32)
         parts.append(Examples(gain * noisy + offset, (clean > 0.25).astype(np.float32)))
     return parts
@@ -172,10 +172,10 @@ def handwriting(random: Generator, samples: Path | None) -> Problem:
     data = source.data()
     train, writers = _halved(data.train), list((data.groups or {}).values())
     sites = [train.take(writers[index]) for index in random.permutation(len(writers))[:60]]
-    model = nn.Sequential(_Pixels(), mlp(196, 96, femnist.CLASSES))
+    model = nn.Sequential(Pixels(), mlp(196, 96, femnist.CLASSES))
     task = make_task(model, _halved(source.validation), "momentum", 0.05, 16)
     labels, classes = other_classes(femnist.CLASSES), femnist.CLASSES
-    return Problem(task, sites, [_halved(data.test)], 40, labels, _negative_images, classes, 15)
+    return Problem(task, sites, [_halved(data.test)], 40, labels, negative_images, classes, 15)
 
 
 def photographs(random: Generator, samples: Path | None) -> Problem:

@@ -32,7 +32,7 @@ class Sites:
 
     def answer(self, names: Sequence[str], state: ModelState, number: int) -> list[Contribution]:
         """Those whose update is finite, since the server refuses the others."""
-        sent = [self._train(name, state, number) for name in names]
+        sent = self._train_all(names, state, number)
         hostile = [each.row for each in sent if each.client_id in self.faulty]
         honest = [each.row for each in sent if each.client_id not in self.faulty]
         if hostile and self.attack.changes_updates:
@@ -44,6 +44,11 @@ class Sites:
             for row, corrupted in zip(hostile, own, strict=True):
                 row[:] = corrupted
         return [each for each in sent if np.isfinite(each.row).all()]
+
+    def _train_all(
+        self, names: Sequence[str], state: ModelState, number: int
+    ) -> list[Contribution]:
+        return [self._train(name, state, number) for name in names]
 
     def _train(self, name: str, state: ModelState, number: int) -> Contribution:
         problem, task, data, start = (

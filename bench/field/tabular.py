@@ -24,7 +24,7 @@ from fedserve.tasks import heart_disease
 from fedserve.tasks.dataset import Examples
 
 
-def _regression(
+def regression(
     data: tuple[Array, Array], sizes: Sequence[int], validation_size: int, random: Generator
 ) -> tuple[Examples, list[Examples], Examples]:
     """The sites differ in the first feature."""
@@ -38,7 +38,7 @@ def _regression(
 
 def friedman(random: Generator, samples: Path | None) -> Problem:
     data = make_friedman1(7500, 10, noise=1.0, random_state=int(random.integers(2**31)))
-    validation, sites, test = _regression(data, [2500, 1200, 700, 400, 125], 500, random)
+    validation, sites, test = regression(data, [2500, 1200, 700, 400, 125], 500, random)
     task = make_task(mlp(10, 32, 1), validation, "adamw", 3e-3, 64, 1, nn.MSELoss(), r_squared)
     return Problem(task, sites, [test], 25, negated, unscaled)
 
@@ -51,7 +51,7 @@ def friedman_enrolled(random: Generator, samples: Path | None) -> Problem:
 
 def diabetes(random: Generator, samples: Path | None) -> Problem:
     data = load_diabetes(return_X_y=True)
-    validation, sites, test = _regression(data, [100, 70, 45, 30, 20], 60, random)
+    validation, sites, test = regression(data, [100, 70, 45, 30, 20], 60, random)
     task = make_task(mlp(10, 32, 1), validation, "adamw", 3e-3, 16, 2, nn.MSELoss(), r_squared)
     return Problem(task, sites, [test], 60, negated, unscaled)
 

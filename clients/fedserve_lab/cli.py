@@ -83,6 +83,14 @@ def simulate(
     enrol_sizes: Annotated[bool, _option(
         "Server", "Tell the server each client's true size.")] = True,
 
+    clip: Annotated[float | None, _option(
+        "Privacy", "The longest update. With it the default rule is screen-each.")] = None,
+    noise_multiplier: Annotated[float | None, _option("Privacy", "Times the clip.")] = None,
+    epsilon: Annotated[float | None, _option("Privacy", "Each client's budget.")] = None,
+    delta: Annotated[float | None, _option("Privacy", "Default: 1e-5.")] = None,
+    rounds_per_site: Annotated[int | None, _option(
+        "Privacy", "How many rounds the budget must last for. Default: all.")] = None,
+
     local_epochs: Annotated[int | None, _option("Training", "Default: the task's.")] = None,
     batch_size: Annotated[int | None, _option("Training", "Default: the task's.")] = None,
     learning_rate: Annotated[float | None, _option("Training", "Default: the task's.")] = None,

@@ -33,6 +33,10 @@ class SimulationResult(BaseModel, ser_json_inf_nan="strings"):
     final_accuracy: float
     """The median over the tail, as is `backdoor_accuracy`."""
     backdoor_accuracy: float | None = None
+    epsilon: float | None = None
+    """The most that any client has spent, or would have with secret noise."""
+    noise: Literal["seeded"] | None = None
+    """A simulation's privacy noise follows from its seed, and so protects nobody."""
     classes: int | None
     client_sizes: dict[str, int]
     affected: list[str]

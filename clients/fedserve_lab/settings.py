@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedserve.config import Transfer
+from fedserve.config import PrivacyConfig, Transfer
 from fedserve.parsing import StrictModel
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -49,6 +49,12 @@ class Settings(Failure):
     transfer: Transfer = "float32"
     min_clients: Count | None = None
     """None: 1, or the server's default under `strict`."""
+    clip: float | None = None
+    """With this, the run is private; it and the next four are the keys of `[run.privacy]`."""
+    noise_multiplier: float | None = None
+    epsilon: float | None = None
+    delta: float | None = None
+    rounds_per_site: Count | None = None
 
     clients: Count | None = None
     clients_per_round: Count | None = None
@@ -81,8 +87,16 @@ class Settings(Failure):
     """The tail (the last tenth of the rounds) is always evaluated; 0 evaluates nothing else."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _private_default(cls, given: Any) -> Any:
+        is_private = isinstance(given, dict) and given.get("clip") is not None
+        return {"rule": "screen-each", **given} if is_private else given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.privacy:
+            PrivacyConfig.parse(self.privacy, "privacy")
         if self.non_iid is not None and self.dirichlet is not None:
             raise ValueError("non_iid and dirichlet are two partitions: give only one")
         if self.min_delay > self.max_delay:
@@ -94,6 +108,10 @@ class Settings(Failure):
         nobody = {"attack_fraction": 0}
         also = tuple(failure.model_copy(update=nobody) for failure in self.also)
         return self.model_copy(update=nobody | {"also": also})
+
+    @property
+    def privacy(self) -> dict[str, Any] | None:
+        return self.model_dump(include=set(PrivacyConfig.model_fields), exclude_none=True) or None
 
     @property
     def failures(self) -> list[Failure]:

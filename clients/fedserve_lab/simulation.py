@@ -119,8 +119,12 @@ def _server(scenario: Scenario) -> Server:
         "keep_checkpoints": 2,
         "keep_milestones": False,
     }
+    if settings.privacy and not alone:
+        run |= {"privacy": settings.privacy, "rounds": scenario.rounds}
     roster = scenario.sizes if settings.enrol_sizes else dict.fromkeys(scenario.sizes)
-    return Server(run, task=scenario.task, roster=roster, stepped=True, threads=1)
+    return Server(
+        run, task=scenario.task, roster=roster, stepped=True, noise_seed=settings.seed, threads=1
+    )
 
 
 def _start_workers(pool: Pool, scenario: Scenario, address: str) -> None:
@@ -143,6 +147,11 @@ def _rounds(
     last, every = scenario.rounds, scenario.settings.evaluate_every
     unreported: deque[tuple[RoundResult, Evaluation | None]] = deque()
     for _ in range(last):
+        if server.is_over:
+            raise ConfigError(
+                "too few clients have privacy budget left for all the rounds; "
+                "lower rounds or clients_per_round, or raise rounds_per_site"
+            )
         opened = server.open_round()
         if scenario.adapts:
             scenario.show_model(opened.number, server.weights())
@@ -169,6 +178,8 @@ def _summary(
         settings=scenario.settings,
         final_accuracy=median(scores),
         backdoor_accuracy=median(backdoor) if backdoor else None,
+        epsilon=rounds[-1].record.epsilon,
+        noise="seeded" if rounds[-1].record.epsilon is not None else None,
         classes=scenario.data.classes,
         client_sizes=scenario.sizes,
         affected=sorted(scenario.affected),

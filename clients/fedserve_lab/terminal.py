@@ -84,6 +84,7 @@ def figures(result: SimulationResult, out: Path) -> dict[str, Any]:
         **result.model_dump(
             mode="json", include={"final_accuracy", "backdoor_accuracy", "seconds"}
         ),
+        **result.model_dump(include={"epsilon", "noise"}, exclude_none=True),
         "result": str(out / RESULT_FILE),
     }
 
@@ -107,5 +108,9 @@ def print_summary(
         if (value := getattr(result, key)) is not None:
             beside_it = f"; with no attacker {getattr(control, key):.2%}" if control else ""
             print(f"{key.replace('_', ' '):<19}{value:.2%}{beside_it}")
+    if result.epsilon is not None:
+        print(
+            f"epsilon            {result.epsilon:.4g}, but the noise is seeded: this is not private"
+        )
     print(f"rounds             {choices(result)}; {result.seconds['total']:.1f} s")
     print(f"result             {out / RESULT_FILE}")

@@ -35,7 +35,10 @@ _ROUND_COLUMNS = {
     **{name: name for name in ("opened_at", "closed_at", "rule", "chosen", "model_hash")},
     **{name: name for name in ("validation_score", "estimated_attackers", "alert")},
 }
-_LAST_COLUMNS = ("withheld", "repaired", "evaluated_round", "metrics", "changes")
+_LAST_COLUMNS = (
+    *("withheld", "repaired", "evaluated_round", "metrics", "changes"),
+    *("epsilon", "client_epsilon"),
+)
 
 
 class Format(StrEnum):
@@ -93,7 +96,9 @@ def _write_json(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
 
 def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
     """A row for each client in each round, and one for a round that had none."""
-    client_columns = [column.name for column in fields(ClientRecord) if column.name != "metrics"]
+    client_columns = [
+        column.name for column in fields(ClientRecord) if column.name not in _LAST_COLUMNS
+    ]
     writer = csv.writer(file)
     writer.writerow(["run", *_ROUND_COLUMNS, *client_columns, *_LAST_COLUMNS])
     for record in records:
@@ -105,7 +110,8 @@ def _write_csv(file: TextIO, run: str, records: Iterable[RoundRecord]) -> None:
                 json.dumps(x, default=vars) if x else None
                 for x in (client.get("metrics"), record.changes)
             )
-            last = record.withheld, repaired, record.evaluated_round, *nested
+            spent = record.epsilon, client.get("epsilon")
+            last = record.withheld, repaired, record.evaluated_round, *nested, *spent
             writer.writerow([*shared, *own, *map(csv_cell, last)])
 
 

@@ -125,9 +125,9 @@ def _as_started(task: "Task", config: "RunConfig", place: Place) -> "Task":
 def _model(
     task: "Task", config: "RunConfig", place: Place, file: Path | None, number: int | None
 ) -> tuple[str, "ModelState"]:
+    from fedserve.engine.setup import layout_of
     from fedserve.store.directory import find_run
     from fedserve.store.reader import RunReader
-    from fedserve.tensors.describe import describe
     from fedserve.tensors.files import load_weights
     from fedserve.tensors.state import ModelState
     from fedserve.validation.copying import private_copy
@@ -139,14 +139,7 @@ def _model(
         with RunReader(find_run(place.state_dir, config.name)) as stored:
             number, kept = stored.kept_model(number)
         load_weights(copy, kept.tensors(), config.local)
-    layout = describe(
-        task.model,
-        frozen=config.frozen,
-        buffers=config.buffers,
-        tied=config.tied,
-        local=config.local,
-    )
-    return str(file or f"the model of round {number}"), ModelState.of(copy, layout)
+    return str(file or f"the model of round {number}"), ModelState.of(copy, layout_of(task, config))
 
 
 def _report(subject: str, result: "Inspection", repair: Path | None) -> dict[str, Any]:

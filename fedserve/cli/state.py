@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedserve.cli.output import print_json
+from fedserve.cli.output import cell, print_json
 from fedserve.cli.place import JsonFlag, RunOption, locate
 
 StateDir = Annotated[Path, typer.Argument(help="The server's state directory or config file.")]
@@ -30,16 +30,20 @@ def export(
     Example: fedserve export state model.safetensors
     """
     from fedserve.store.directory import find_run
-    from fedserve.store.export import export_model
+    from fedserve.store.export import export_model, guarantee_of
 
     if best and number is not None:
         raise typer.BadParameter("give either --best or --round")
     folder = find_run(locate(state_dir).state_dir, run)
-    number = export_model(folder, model, number, best)
+    number, guarantee = export_model(folder, model, number, best), guarantee_of(folder)
     if as_json:
-        print_json({"version": 1, "run": folder.name, "round": number, "file": str(model)})
+        print_json(
+            {"version": 1, "run": folder.name, "round": number, "file": str(model), **guarantee}
+        )
     else:
         typer.echo(f"wrote the model of round {number} to {model}")
+        if guarantee:
+            typer.echo("; ".join(f"{key} {cell(value)}" for key, value in guarantee.items()))
 
 
 def rollback(

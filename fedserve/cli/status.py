@@ -110,6 +110,8 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
             outcome = cell(last["reason"] or last["chosen"])
             yield f"round {last['number']} {last['status']} {ago}: {outcome}"
     yield from (f"from the next round: {change_line(each)}" for each in run["pending_changes"])
+    if privacy := run["privacy"]:
+        yield _privacy_line(privacy)
     if best := run["best"]:
         score = f"{best['metric'] or 'validation score'} {cell(best['value'])}"
         yield f"best model: round {best['round']}, with {score}"
@@ -124,6 +126,17 @@ def _details(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str
             *table(header, ([each[key] for key in _METRIC_COLUMNS] for each in metrics)),
         )
     yield from _site_lines(run, now, limit)
+
+
+def _privacy_line(privacy: dict[str, Any]) -> str:
+    budget = f" of {cell(privacy['limit'])}" if privacy["limit"] else ""
+    parts = [
+        f"privacy: epsilon {cell(privacy['epsilon'])}{budget} at delta {cell(privacy['delta'])}",
+        f"clip {cell(privacy['clip'])}, noise multiplier {cell(privacy['noise_multiplier'])}",
+        privacy["sites_spent"] and f"sites with no budget left: {privacy['sites_spent']}",
+        privacy["is_out_of_budget"] and "too few are left for a round",
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def _site_lines(run: dict[str, Any], now: float, limit: int | None) -> Iterator[str]:
@@ -149,6 +162,7 @@ def _site_lines(run: dict[str, Any], now: float, limit: int | None) -> Iterator[
             [
                 *(name, site.get("state"), _ago(now, heard) if heard else "never"),
                 *map(client.get, _CLIENT_COLUMNS),
+                *([site.get("epsilon", client.get("epsilon"))] if run["privacy"] else []),
                 *map(client.get("metrics", {}).get, metrics),
                 f"{count}, last in round {client['last_incident']}" if count else None,
                 "; ".join(dict.fromkeys(filter(None, [client.get("reason"), site.get("note")]))),
@@ -159,6 +173,7 @@ def _site_lines(run: dict[str, Any], now: float, limit: int | None) -> Iterator[
         "NOW",
         "HEARD",
         *map(str.upper, _CLIENT_COLUMNS),
+        *(["SPENT"] if run["privacy"] else []),
         *metrics,
         "INCIDENTS",
         "REASON",

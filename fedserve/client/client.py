@@ -54,6 +54,7 @@ class Client:
         )
         self._patience = patience_seconds
         self._session: Session | None = None
+        self._last_session: Session | None = None
         self._round: Round | None = None
         self._site: SiteModel | None = None
 
@@ -84,6 +85,7 @@ class Client:
         kept, self._site = last.accepted if last else None, None
         self._forget_round()
         if session:
+            self._last_session = session
             with suppress(FedserveError):
                 session.leave(request, kept, _LEAVE_SECONDS if wait and last else 0)
 
@@ -97,6 +99,11 @@ class Client:
         """The run's layout and the protocol's calls. The first use waits for the server."""
         self._session = self._session or Session(self._connection, self._caller, self._patience)
         return self._session
+
+    @property
+    def privacy(self) -> pb.Privacy | None:
+        """This site's `epsilon` and the run's terms, as last heard. None if it is not private."""
+        return (self._session or self._last_session or self.session).privacy
 
     def rounds(self, model: Any, evaluate: Evaluate | None = None) -> Iterator[Round]:
         """Loads each round's weights into `model`, and at the end the final ones.

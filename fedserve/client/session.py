@@ -1,6 +1,7 @@
 """One identity's calls in one run, retried until they get through."""
 
 import json
+import logging
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from fedserve.wire import federation_pb2 as pb
 from fedserve.wire.chunks import CHUNK_BYTES, download_hash
 from fedserve.wire.layouts import from_messages
 
+log = logging.getLogger("fedserve")
+
 Upload = tuple[pb.UploadHeader, Sequence[memoryview]]
 
 _FINAL_MODEL_SECONDS = 60  # once its run is over, a server may be stopped at any moment
@@ -33,6 +36,7 @@ class Session:
         self._retrying.exit_after_seconds = self.description.exit_after_seconds
         self.caller = self.description.caller
         self.layout = from_messages(self.description.tensors, self.description.local)
+        self.privacy = self.description.privacy if self.description.HasField("privacy") else None
         self.reporter = Reporter()
         self._sender = secrets.randbits(64)
         self.latest = pb.PollResponse()
@@ -43,6 +47,10 @@ class Session:
 
     def poll(self, evaluates: bool = False) -> pb.PollResponse:
         news = self._retrying(lambda: self.connection.poll(self.caller, evaluates))
+        if news.HasField("privacy"):
+            if news.privacy.is_spent and not (self.privacy and self.privacy.is_spent):
+                log.warning("%s has spent its privacy budget", self.caller.client_id)
+            self.privacy = news.privacy
         if news.HasField("assignment"):
             self.latest = news
         finished = news.HasField("finished")

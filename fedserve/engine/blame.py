@@ -39,7 +39,7 @@ def assign_blame(
         else:
             faults.append(fault)
     culprits: dict[str, str] = {}
-    if faults or overflowed:
+    if sent and (faults or overflowed):
         lengths = setup.backend.matrix([each.row for each in sent]).squared_norms
         for tried, row in enumerate(np.argsort(-lengths, kind="stable")):
             if tried - len(culprits) == _MOST_CLEARED:

@@ -30,13 +30,19 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
     validator = setup.validator
     started, validated = time.perf_counter(), validator.seconds if validator else 0.0
     updates = weigh(setup.config, collected.contributions)
-    attempt = _attempt(setup, before, collected.number, updates)
-    blame = assign_blame(setup, before, collected.contributions, attempt.verdict.overflows)
+    # Under privacy a refusal must not show either, so it counts as an update of zero.
+    refused = [row.client_id for row in collected.absent if row.status == "refused"]
+    stand_ins = refused if setup.privacy else []
+    attempt = _attempt(setup, before, collected.number, updates, len(stand_ins))
+    # To try again without a culprit would be a second, different release.
+    suspects = () if setup.privacy else collected.contributions
+    blame = assign_blame(setup, before, suspects, attempt.verdict.overflows)
     others = [each for each in updates if each.sent.client_id not in blame.culprits]
     if attempt.verdict.failure and blame.culprits and others:  # only their senders lose the round
         attempt = _attempt(setup, before, collected.number, others)
-    if attempt.verdict.is_broken and before.moments and others and not blame.task_error:
-        attempt = _without_momentum(setup, before, collected.number, others) or attempt
+    is_blameless = bool(others or not blame.culprits)
+    if attempt.verdict.is_broken and before.moments and is_blameless and not blame.task_error:
+        attempt = _without_momentum(setup, before, attempt) or attempt
     if validator:
         validator.take_faults()  # of the further attempts
     proposal, verdict = attempt.proposal, attempt.verdict
@@ -54,33 +60,37 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
         record.seconds["validation"] = validating
         record.seconds["rule"] = time.perf_counter() - started - validating
     state = replace(before, notes=proposal.notes) if proposal else before
+    charged = (
+        [*(x.sent.client_id for x in updates), *stand_ins] if setup.privacy and proposal else []
+    )
     if verdict.failure or not proposal:
         at_fault = f"; at fault: {some_of(sorted(blame.culprits))}" if blame.culprits else ""
         record.status, record.reason = "abandoned", f"{verdict.failure}{at_fault}"
         for backdoor in record.backdoors:
             backdoor.repaired = False
-        return Result(record, state, {})
+        return Result(record, state, {}, None, charged)
     record.validation_score = verdict.score
     state = replace(state, model=verdict.model, moments=verdict.moments)
     if quantised := verdict.quantised:
         state = replace(state, remainder=quantised.remainder)
     variates = next_variates(setup, before.vectors, proposal) if setup.config.scaffold else {}
-    return Result(
-        record, state, proposal.vectors | variates, quantised.codes if quantised else None
-    )
+    step = quantised.codes if quantised else None
+    return Result(record, state, proposal.vectors | variates, step, charged)
 
 
 def _attempt(
-    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]
+    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed], stand_ins: int = 0
 ) -> _Attempt:
-    unchanged = Verdict(before.model, before.moments)
-    if len(updates) < setup.quorum:
+    if len(updates) + stand_ins < setup.quorum:
         shortfall = f"{len(updates)} usable updates, but min_clients is {setup.quorum}"
-        return _Attempt(None, replace(unchanged, failure=shortfall))
-    proposal = propose(setup, before, number, updates)
+        return _Attempt(None, Verdict(before.model, before.moments, failure=shortfall))
+    return _judged(setup, before, propose(setup, before, number, updates))
+
+
+def _judged(setup: Setup, before: EngineState, proposal: Proposal) -> _Attempt:
     if proposal.update is None:
         reason = proposal.outcome.alert or "the rule used no update"
-        return _Attempt(proposal, replace(unchanged, failure=reason))
+        return _Attempt(proposal, Verdict(before.model, before.moments, failure=reason))
     parameters = setup.layout.parameter_count
     if any(backdoor.repaired for backdoor in proposal.outcome.backdoors):
         step = Step(proposal.update, {})  # scaling would spoil a repair, and momentum undo it
@@ -89,11 +99,10 @@ def _attempt(
     return _Attempt(proposal, verify(setup, before, proposal, step))
 
 
-def _without_momentum(
-    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]
-) -> _Attempt | None:
+def _without_momentum(setup: Setup, before: EngineState, failed: _Attempt) -> _Attempt | None:
     """An earlier round's update lives on in the moments, and would else break every later round."""
-    attempt = _attempt(setup, replace(before, moments={}), number, updates)
+    assert failed.proposal
+    attempt = _judged(setup, replace(before, moments={}), failed.proposal)
     if attempt.verdict.failure:
         return None
     note = "the optimiser's momentum, and it starts afresh: it would break the model"

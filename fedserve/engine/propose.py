@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedserve.engine.privatise import private_outcome, with_noise
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import EngineState, Floats32, StoredVectors
 from fedserve.engine.weigh import Weighed
 from fedserve.errors import ConfigError
+from fedserve.privacy.noise import new_key
 from fedserve.rules.base import Outcome, RoundContext
 from fedserve.rules.models import lower_median
 
@@ -64,7 +66,17 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
         vectors=vectors,
         notes=json.loads(json.dumps(before.notes)),  # a copy, just as a restart would read it
     )
-    outcome = setup.rule.aggregate(backend.matrix([each.row for each in sent]), context)
+    rows = [each.row for each in sent]
+    if mechanism := setup.privacy:
+        outcome, divisor = Outcome(None, setup.rule.name), setup.config.clients_per_round
+        if rows:
+            outcome = private_outcome(
+                setup.rule, backend.matrix(rows), context, mechanism.clip, divisor
+            )
+        key, size = new_key(setup.noise_seed, number), setup.layout.float_count
+        noisy = with_noise(_checked_update(setup, outcome), size, mechanism, divisor, key)
+        return Proposal(updates, outcome, context.notes, {}, noisy, before.model.integers)
+    outcome = setup.rule.aggregate(backend.matrix(rows), context)
     trusted = [each for row, each in enumerate(sent) if row not in outcome.excluded]
     integers = lower_median([each.integers for each in trusted or sent])
     update = _checked_update(setup, outcome)

@@ -9,9 +9,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from fedserve.config import RunConfig
+from fedserve.engine.privatise import explain, require_private
 from fedserve.errors import ConfigError, TaskError
 from fedserve.kernels.base import Backend
 from fedserve.names import error_line, some_of
+from fedserve.privacy.accounting import Mechanism
 from fedserve.rules.base import Rule
 from fedserve.rules.registry import default_f, default_rule, make_rule
 from fedserve.tasks.task import Task
@@ -41,6 +43,12 @@ class Setup:
     """The settings that clients get as `round_.config`, unless the task has a schedule."""
     task: Task
     """Without its model and data."""
+    noise_seed: int | None = None
+    """Makes a private run repeatable, and no longer private."""
+
+    @property
+    def privacy(self) -> Mechanism | None:
+        return Mechanism.of(self.config)
 
     @property
     def f(self) -> int:
@@ -62,29 +70,33 @@ class Setup:
         return dict(json.loads(text))
 
 
-def set_up(
-    config: RunConfig, task: Task, backend: Backend, layout: Layout | None = None, number: int = 1
-) -> Setup:
-    """`number` is that of the next round."""
-    layout = layout or describe(
+def layout_of(task: Task, config: RunConfig) -> Layout:
+    return describe(
         task.model,
         frozen=config.frozen,
         buffers=config.buffers,
         tied=config.tied,
         local=config.local,
     )
+
+
+def set_up(
+    config: RunConfig, task: Task, backend: Backend, layout: Layout | None = None, number: int = 1
+) -> Setup:
+    """`number` is that of the next round."""
+    layout = layout or layout_of(task, config)
     validator = make_validator(task, layout, backend, config.config, config.seed)
     if local := list(local_tensors(task.model, layout)):
         log.info("each site keeps its own %s", some_of(local))
     personal = personal_tensors(task, layout) if validator else []
-    name = config.rule or default_rule(None if personal else validator, config.updates_per_round)
+    name = config.rule or _default_rule(config, None if personal else validator)
     rule, quorum = _rule_and_quorum(config, name, validator)
     if personal:
         validator = validator if rule.needs else None
         outcome = f"{name} may misjudge updates" if rule.needs else "it validates nothing"
         log.warning("only the sites train %s, so the server lacks it, and %s", personal[0], outcome)
     if not config.rule:
-        stronger = None if personal else what_would_be_stronger(task, name)
+        stronger = None if personal or config.privacy else what_would_be_stronger(task, name)
         log.info(
             "the default rule for this task is %s%s", name, f"; {stronger}" if stronger else ""
         )
@@ -92,6 +104,8 @@ def set_up(
     training = {**task.config, **config.config}
     setup = Setup(config, layout, backend, validator, rule, name, quorum, training, hooks)
     _try_out(setup, lambda: ModelState.of(task.model, layout), number)
+    if mechanism := setup.privacy:
+        explain(mechanism, config, layout)
     backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
     return setup
 
@@ -110,6 +124,12 @@ def adjusted(setup: Setup, config: RunConfig, model: ModelState, number: int) ->
     return changed
 
 
+def _default_rule(config: RunConfig, validator: Scorer | None) -> str:
+    if config.privacy:
+        return "screen-each" if validator else "fedavg"
+    return default_rule(validator, config.updates_per_round)
+
+
 def _rule_and_quorum(config: RunConfig, name: str, validator: Scorer | None) -> tuple[Rule, int]:
     rule = make_rule(
         name,
@@ -118,6 +138,8 @@ def _rule_and_quorum(config: RunConfig, name: str, validator: Scorer | None) -> 
         strict=config.strict,
         validator=validator,
     )
+    if config.privacy:
+        require_private(rule, name)
     return rule, _quorum(config, name, rule)
 
 
@@ -129,6 +151,13 @@ def _try_out(setup: Setup, model: Callable[[], ModelState], number: int) -> None
             raise ConfigError(f'tracking.{name} needs its package: pip install "fedserve[{name}]"')
     if config.early_stop_rounds and validator and not (config.best_by or config.report_score):
         raise ConfigError("early_stop_rounds needs report_score, or a site metric in best_by")
+    if (mechanism := setup.privacy) and not mechanism.allows_round_after(0):
+        raise ConfigError("privacy: one round with this noise_multiplier costs more than epsilon")
+    if mechanism and config.early_stop_rounds and not validator:
+        raise ConfigError(
+            "early_stop_rounds would void the privacy guarantee: with no validation data, the "
+            "sites' metrics would end the run, without noise"
+        )
     if validator and (setup.rule.needs or config.report_score):
         # A warm-up may begin with a rate of zero, at which `train` would seem to be broken.
         validator.set_training({**training, **setup.training})

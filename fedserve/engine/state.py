@@ -78,3 +78,5 @@ class Result:
     vectors: Mapping[str, Floats32]
     step: Blocks | None = None
     """In a run that quantises: exactly what was added to the parameters."""
+    charged: Sequence[str] = ()
+    """Under privacy, the sites that the noisy sum speaks of, whether or not it was committed."""

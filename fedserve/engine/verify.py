@@ -72,7 +72,8 @@ class _Candidate:
 
 
 def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) -> Verdict:
-    update, judging = proposal.update, setup.rule.needs is not None
+    # Under privacy, a single step is mostly noise, and only momentum averages that out.
+    update, judging = proposal.update, setup.rule.needs is not None and not setup.config.privacy
     assert update is not None
     moments, withheld, alert = step.moments, [], None
     if step.change is update:

@@ -39,6 +39,8 @@ class RoundMachine:
         self.revision = 0
         """Rises whenever `progress` or `left_behind` changes."""
         self.presence = Presence(policy.idle_seconds)
+        self.barred: Collection[str] = ()
+        """Clients that may no longer be selected."""
         self._roster = roster
         self._assignments: dict[str, Assignment] = {}
         self._dropped: dict[str, ClientRecord] = {}
@@ -122,7 +124,8 @@ class RoundMachine:
         )
 
     def _turnout(self, now: float) -> int:
-        return self.connected(now) + sum(not self.presence.has(c, now) for c in self._accepted)
+        away = sum(not self.presence.has(c, now) for c in self._accepted)
+        return self.connected(now) + away - sum(self.presence.has(c, now) for c in self.barred)
 
     def open(
         self,
@@ -157,7 +160,8 @@ class RoundMachine:
         if places + len(overdue) <= 0 or self._buffer_is_full():
             return []
         population = self.presence if self._roster is None else self._roster
-        idle = (c for c in population if c not in self._assignments and c not in self._dropped)
+        busy, done, barred = self._assignments, self._dropped, self.barred
+        idle = (c for c in population if not (c in busy or c in done or c in barred))
         selected = sample(idle, places + len(overdue), self.policy.seed, self.number, weights)
         for held in overdue[: max(0, len(selected) - places)]:
             self.drop(held.client_id, held.round, "missing", "its place went to another client")

@@ -26,6 +26,7 @@ BUILT_IN = {
     "geometric-median": "fedserve.rules.geometric_median:GeometricMedian",
     "centered-clipping": "fedserve.rules.clipping:CenteredClipping",
     "clipped-mean": "fedserve.rules.clipping:ClippedMean",
+    "screen-each": "fedserve.rules.screen_each:ScreenEach",
     "screened-mean": "fedserve.rules.screened_mean:ScreenedMean",
     "fltrust": "fedserve.rules.fltrust:FLTrust",
 }

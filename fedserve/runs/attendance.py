@@ -85,6 +85,8 @@ class Attendance:
         site = self._heard.get(client)
         if site and site.ending:
             return site.ending
+        if machine and client in machine.barred:
+            return "spent"
         if machine and machine.work_for(client):
             return "silent" if self.is_silent(client) else "training"
         return "waiting" if machine and machine.presence.has(client, time.monotonic()) else "absent"

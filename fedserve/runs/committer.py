@@ -14,6 +14,7 @@ from fedserve.engine.state import Collected, Contribution, EngineState, Floats32
 from fedserve.errors import StateError
 from fedserve.history import RUN_STOPPED, Change, RoundRecord
 from fedserve.names import some_of
+from fedserve.privacy.ledger import Ledger, Spending
 from fedserve.rounds.assignments import ClosedRound, Entry, Policy, Update
 from fedserve.rounds.machine import REMEMBERED_RECEIPTS, RoundMachine
 from fedserve.runs.download import Downloadable, OfferedModel
@@ -21,7 +22,7 @@ from fedserve.runs.final_evaluation import FinalEvaluation
 from fedserve.store.best import Best, Scores, best_of
 from fedserve.store.blobs import DamagedFile
 from fedserve.store.database import disk_errors
-from fedserve.store.reader import Checkpoint
+from fedserve.store.reader import SPENT, Checkpoint
 from fedserve.store.retention import Retention
 from fedserve.store.writer import Closing, RunWriter
 from fedserve.tensors.state import Arrays
@@ -62,6 +63,7 @@ class Committer:
         self.round = newest.round
         """That of the current model."""
         self.scores = store.scores()
+        self.ledger = Ledger(setup.privacy, store.spending()) if setup.privacy else None
         self.state = EngineState(
             store.kept_model()[1],
             store.blob("optimizer", newest.round) or {},
@@ -111,6 +113,7 @@ class Committer:
     def save_evaluation(self, record: RoundRecord) -> None:
         with disk_errors(self._store.folder):
             scores = self._with_evaluation(record)
+            record.epsilon = self.ledger.worst_epsilon() if self.ledger else None
             self._store.put_evaluation(record, {"scores": _stored(scores)})
         self.scores = scores
 
@@ -120,7 +123,9 @@ class Committer:
         medians = {
             name: record.metrics[name]
             for name, detail in record.metric_details.items()
-            if detail.sites >= quorum and (detail.source == "evaluate" or name == config.best_by)
+            if detail.sites >= quorum
+            and (detail.source == "evaluate" or name == config.best_by)
+            and not self.ledger  # no noise covers them
         }
         own = self.scores[self.round]
         return self.scores | {self.round: replace(own, sites=own.sites | medians)}
@@ -140,6 +145,10 @@ class Committer:
                 self._held[client] = progress["held"][client]
             machine.drop(client, lease.assignment.round, "missing", "its stored update was lost")
         self._store.held.keep_only([fields[0] for fields in self._held.values()])
+        if self.ledger:  # whose budget the config may have cut since the round opened
+            machine.barred = self.ledger.exhausted
+            for client in self.ledger.exhausted.intersection(machine.assigned()):
+                machine.expel(client, "its privacy budget is spent", "missing")
         return machine
 
     def save_state(self, state: str) -> None:
@@ -199,16 +208,33 @@ class Committer:
             if record.status == "committed":
                 scores[record.number] = Scores(self.version + 1, record.validation_score)
             progress = {**progress, "held": self._hold(to_hold)}
-            facts = {"scores": _stored(scores), **({"changes": []} if record.changes else {})}
+            facts: dict[str, Any] = {
+                "scores": _stored(scores),
+                **({"changes": []} if record.changes else {}),
+            }
+            spent = self._charges(result)
+            facts |= {SPENT + client: spending for client, spending in spent.items()}
             closing = Closing(record, progress, closed.receipts, facts)
             if record.status == "committed":
                 self._commit(result, closing, best_of(scores, self.setup.config))
             else:
                 self._store.abandon(closing, result.state.notes)
                 self.state = result.state
+            if self.ledger:
+                self.ledger.enter(spent)
             self.scores = {number: scores[number] for number in self._store.kept_rounds()}
             self._store.held.keep_only([fields[0] for fields in self._held.values()])
         return result.record
+
+    def _charges(self, result: Result) -> dict[str, Spending]:
+        """Also notes them in the record. They are synced in the transaction that closes it."""
+        if (ledger := self.ledger) is None:
+            return {}
+        spent = ledger.after_round(result.charged)
+        result.record.epsilon = ledger.worst_epsilon(spent)
+        for row in result.record.clients:
+            row.epsilon = ledger.epsilon(spent[row.client_id]) if row.client_id in spent else None
+        return spent
 
     def _warn_of_absent_metric(self, record: RoundRecord) -> None:
         wanted = self.setup.config.best_by

@@ -15,3 +15,4 @@ class Embedding:
     stepped: bool = False
     backend: Backend | None = None
     disk: Disk | None = None
+    noise_seed: int | None = None

@@ -70,6 +70,8 @@ class Lifecycle(Loading):
             elif self.config.buffer_size:
                 weights = self._loaded.committer.sampling_weights()
                 await self._announce(machine.top_up(time.monotonic(), weights))
+            elif machine.barred and machine.phase == "waiting":
+                self._end_if_done()
         await self._save_progress()
 
     async def open_round(self) -> tuple[int, list[str]]:
@@ -122,6 +124,8 @@ class Lifecycle(Loading):
         )
         loaded.saved_revision = revision
         machine.settle(closed)
+        if ledger := loaded.committer.ledger:
+            machine.barred = ledger.exhausted
         self._recent.add(record)
         if record.status == "committed":
             self._setbacks = Setbacks()
@@ -192,6 +196,7 @@ class Lifecycle(Loading):
         """A paused run completes its open round; a stopped one abandons it."""
         if self._state == "finished":
             limit = "early_stop_rounds" if self.stopped_early else "rounds"
+            limit = "privacy.epsilon" if self.is_out_of_budget else limit
             raise FedserveError(f"run {self.name} is finished; raise `{limit}` to continue it")
         try:
             async with self._taking_turn():

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from fedserve.config import RunConfig, ServerConfig
@@ -55,6 +55,7 @@ class Loaded:
     saved_revision: int = 0
     evaluation: FinalEvaluation | None = None
     """Once the final model is on offer."""
+    since: float = field(default_factory=time.monotonic)
 
 
 class Loading:
@@ -229,6 +230,18 @@ class Loading:
     def stopped_early(self) -> bool:
         return bool(self._loaded and has_levelled_off(self._loaded.committer.scores, self.config))
 
+    @property
+    def is_out_of_budget(self) -> bool:
+        """Whether too few sites can afford another round, of all that the run knows."""
+        if not (self._loaded and (ledger := self._loaded.committer.ledger) and ledger.exhausted):
+            return False
+        machine, quorum = self._loaded.machine, self._loaded.committer.setup.quorum
+        if not (known := set(self.embedding.roster or self._hosting.enrolled())):
+            if time.monotonic() - self._loaded.since < self.config.start_wait_seconds:
+                return False  # sites that have never taken part may be on their way back
+            known = {*ledger.sites(), *machine.presence, *machine.assigned()}
+        return len(known - ledger.exhausted) < quorum
+
     def _end_if_done(self) -> None:
         machine, committer, goal = self._live.machine, self._live.committer, self.config.rounds
         if self._state != "finished" and goal != 0:
@@ -238,6 +251,9 @@ class Loading:
             elif self.stopped_early:
                 self._state = "finished"
                 self._log.info("stopped early after %d rounds", committer.version)
+            elif self.is_out_of_budget:
+                self._state = "finished"
+                self._log.info("finished: too few sites have privacy budget left")
         if self.over or goal == 0:
             machine.expel_all("the run is over")
             self._live.saved_revision = machine.revision  # a run that is continued takes them back

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,9 @@ def open_run(
             permit(config)
         config = with_kept_defaults(config, store)
         task, order, layout, weights = initial(config, embedding.task, store)
-        setup = set_up(config, task, backend, layout, number)
+        setup = replace(
+            set_up(config, task, backend, layout, number), noise_seed=embedding.noise_seed
+        )
         wanted = resolved(setup, weights)
         with disk_errors(folder):
             if store is None:
@@ -71,6 +73,9 @@ def open_run(
                 store = on_error.enter_context(_create(folder, facts, task, setup, disk))
             _refuse_another_run(store, wanted, setup.layout)
             del task
+            if setup.privacy and setup.noise_seed is not None:
+                log.warning("the privacy noise is seeded, so it protects nobody")
+                store.set_facts(seeded_noise=True)
             setup, is_deferred = _for_the_open_round(setup, store, wanted)
             budget = server.memory_budget_mb
             policy = _policy(setup, server, store.fact("progress"))
@@ -126,6 +131,8 @@ def _create(folder: Path, facts: Table, task: Task, setup: Setup, disk: Disk) ->
 def _refuse_another_run(store: RunWriter, wanted: Table, layout: Layout) -> None:
     def identity(settings: Table, tensors: Layout) -> Table:
         described = {key: settings[key] for key in FIXED}
+        # Rounds without noise would void the ledger, and a larger δ would lower it.
+        described["privacy.delta"] = (settings["privacy"] or {}).get("delta")
         for spec in tensors.specs:
             described[f"tensor {'='.join(spec.names)}"] = f"{spec.role} {spec.dtype}{spec.shape}"
         return dict(json.loads(json.dumps(described)))

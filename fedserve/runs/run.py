@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from fedserve.errors import DeviceError, NotOnOffer, StateError, UpdateRefused
 from fedserve.history import ClientStatus
@@ -15,7 +16,7 @@ from fedserve.rounds.assignments import Receipt
 from fedserve.runs.errors import Busy, RunUnavailable
 from fedserve.runs.lifecycle import Lifecycle
 from fedserve.runs.loading import Loaded
-from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
+from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, PrivacyStatus, RunStatus
 from fedserve.runs.upload import begin_upload, check_header
 from fedserve.site_metrics import Evaluation
 from fedserve.store.best import best_of
@@ -25,6 +26,7 @@ from fedserve.wire.options import MAX_POLL_SECONDS
 
 _jitter = random.Random()  # not the global generator, which a task may have seeded
 
+News = TypeVar("News", pb.DescribeResponse, pb.PollResponse)
 Chunks = Callable[[int], AsyncGenerator[memoryview, None]]
 """An upload's payload, from this byte on."""
 
@@ -50,7 +52,23 @@ class Run(Lifecycle):
         description.MergeFromString(self._live.committer.description)
         self._expected.heard(client, time.monotonic())
         self._attendance.heard(client)
-        return description
+        return self._with_privacy(description, client)
+
+    def _with_privacy(self, news: News, client: str) -> News:
+        """A site is told its own spending, and nobody else's."""
+        if ledger := self._live.committer.ledger:
+            own, terms = ledger.of(client), ledger.mechanism
+            privacy = pb.Privacy(
+                epsilon=ledger.epsilon(own),
+                delta=terms.delta,
+                limit=terms.limit,
+                rounds=own.rounds,
+                is_spent=client in ledger.exhausted,
+                clip=terms.clip,
+                noise_multiplier=terms.noise_multiplier,
+            )
+            news.privacy.CopyFrom(privacy)
+        return news
 
     async def poll(self, client: str, evaluates: bool = False) -> pb.PollResponse:
         """Makes the client eligible, and waits a few seconds for news."""
@@ -81,7 +99,7 @@ class Run(Lifecycle):
             return pb.PollResponse()
         if machine.phase == "open" and machine.work_for(client):
             await self._saved(loaded)  # else a crash could take back work that has begun
-        return self._news(client, evaluates)
+        return self._with_privacy(self._news(client, evaluates), client)
 
     def _news(self, client: str, evaluates: bool) -> pb.PollResponse:
         machine, committer = self._live.machine, self._live.committer
@@ -329,6 +347,14 @@ class Run(Lifecycle):
             status.connected = machine.connected(now, self._attendance.is_silent)
             status.stopped_early = self.stopped_early
             status.pending_changes = self._loaded.helm.pending
+            if ledger := committer.ledger:
+                terms = ledger.mechanism
+                status.privacy = PrivacyStatus(
+                    *(ledger.worst_epsilon(), terms.delta, terms.limit, terms.clip),
+                    *(terms.noise_multiplier, len(ledger.exhausted), self.is_out_of_budget),
+                )
+                for site in status.sites:
+                    site.epsilon = ledger.epsilon(ledger.of(site.name))
             if machine.phase != "waiting":
                 awaited = machine.awaited()
                 status.open_round = OpenRoundStatus(

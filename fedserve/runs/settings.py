@@ -126,6 +126,8 @@ def _implied(settings: Mapping[str, Any], current: RunConfig, training: Table) -
 def _check_settable(key: str, value: Any, present: Any) -> None:
     if (top := key.partition(".")[0]) in FIXED:
         raise ConfigError(f"{top} cannot change once a run exists; start a new run from an export")
+    if top == "privacy" and key != "privacy.clip":
+        raise ConfigError(f"{key} is a promise to the sites; only the run's config can change it")
     if top == "device":
         raise ConfigError("to change the device, edit the config and restart the server")
     if key == "rule" and value is None:

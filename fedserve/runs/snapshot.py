@@ -7,7 +7,7 @@ from fedserve.history import Change, ClientRecord, MetricDetail, RoundOutline
 from fedserve.store.best import Best
 
 State = Literal["running", "stalled", "paused", "stopped", "finished", "failed"]
-SiteState = Literal["turned-away", "silent", "absent", "left", "training", "waiting"]
+SiteState = Literal["turned-away", "silent", "absent", "left", "spent", "training", "waiting"]
 """In order of concern."""
 MAX_LISTED = 200
 
@@ -33,6 +33,20 @@ class SiteStatus:
     last_heard: float | None
     note: str | None
     """Why it left or was turned away."""
+    epsilon: float | None = None
+
+
+@dataclass
+class PrivacyStatus:
+    epsilon: float
+    """The most that any site has spent."""
+    delta: float
+    limit: float | None
+    clip: float
+    noise_multiplier: float
+    sites_spent: int
+    """Those that cannot afford another round."""
+    is_out_of_budget: bool
 
 
 @dataclass
@@ -102,3 +116,4 @@ class RunStatus:
     stopped_early: bool = False
     pending_changes: list[Change] = field(default_factory=list)
     """They take effect with the next round."""
+    privacy: PrivacyStatus | None = None

@@ -48,6 +48,7 @@ class Server:
     `run` holds the keys of a config's `[run]` table, and `settings` those of `[server]`. Without a
     `state_dir`, the state is temporary. Rounds draw from the `roster` (client id -> enrolled
     size) if there is one. A `stepped` server has no clock: rounds open and close when told to.
+    A `noise_seed` makes a private run repeatable, for simulations, and voids its guarantee.
     """
 
     def __init__(
@@ -59,11 +60,12 @@ class Server:
         stepped: bool = False,
         backend: Backend | None = None,
         disk: Disk | None = None,
+        noise_seed: int | None = None,
         **settings: Any,
     ) -> None:
         self._run_config = RunConfig.parse(dict(run or {}), "run")
         self._settings = {"listen": "127.0.0.1:0", "http": False, **settings}
-        self._embedding = Embedding(task, roster, stepped, backend, disk)
+        self._embedding = Embedding(task, roster, stepped, backend, disk, noise_seed)
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -101,6 +103,10 @@ class Server:
         self._call(asyncio.wait_for(self.app.wait_until_done(), timeout))
         self._call(self.app.wait_for_sites(_FAREWELL_SECONDS))
         self.app.raise_for_trouble()
+
+    @property
+    def is_over(self) -> bool:
+        return self._run.over
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """The latest committed model."""

@@ -1,9 +1,11 @@
 """Writes a model as a plain file."""
 
 from pathlib import Path
+from typing import Any
 
 from fedserve.errors import ConfigError
 from fedserve.files import check_writable, replacing
+from fedserve.privacy.accounting import epsilon_of
 from fedserve.store.disk import Disk
 from fedserve.store.reader import RunReader
 from fedserve.tensors.arrays import as_torch
@@ -18,8 +20,19 @@ def export_model(folder: Path, target: Path, number: int | None, best: bool = Fa
     check_writable(target)
     with RunReader(folder) as stored:
         number, state = stored.kept_model(_best_round(stored) if best else number)
-    write_model(state, target, {"fedserve_round": str(number)})
+    metadata = {"round": number, **guarantee_of(folder)}  # read after the model, so as to cover it
+    write_model(state, target, {f"fedserve_{key}": str(x) for key, x in metadata.items()})
     return number
+
+
+def guarantee_of(folder: Path) -> dict[str, Any]:
+    """Of a private run as a whole, since later rounds may lead to a model's being chosen."""
+    with RunReader(folder) as stored:
+        if not (privacy := stored.settings()["privacy"]):
+            return {}
+        most = max((each.cost for each in stored.spending().values()), default=0.0)
+        seeded = {"noise": "seeded, so not private"} if stored.fact("seeded_noise") else {}
+    return {"epsilon": epsilon_of(most, privacy["delta"]), "delta": privacy["delta"], **seeded}
 
 
 def _best_round(stored: RunReader) -> int:

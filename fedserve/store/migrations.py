@@ -10,7 +10,12 @@ from fedserve.tensors.state import Arrays
 
 _OPACUS = re.compile(r"(^|(?<=^float64/))(_?module\.)+")
 
-ADDED_FACTS = {"steering": '{"overrides": {}}', "changes": "[]", "scores": "{}"}
+ADDED_FACTS = {
+    "steering": '{"overrides": {}}',
+    "changes": "[]",
+    "scores": "{}",
+    "seeded_noise": "false",
+}
 """As JSON, what a run has that has never written them."""
 
 

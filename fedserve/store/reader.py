@@ -17,6 +17,7 @@ import xxhash
 from fedserve.config import RunConfig
 from fedserve.errors import StateError
 from fedserve.history import RoundRecord
+from fedserve.privacy.ledger import Spending
 from fedserve.store.best import Best, Scores, best_of
 from fedserve.store.blobs import Arrays, DamagedFile, read_checked
 from fedserve.store.database import Database, disk_errors
@@ -27,6 +28,8 @@ from fedserve.tensors.state import ModelState
 
 _LIVE = "round <= ?1 AND (superseded IS NULL OR superseded > ?1)"
 _HISTORY_PAGE = 100
+SPENT = "spent/"
+"""Before a site's name, the key of the fact that holds its `Spending`."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,11 @@ class RunReader:
     def best(self) -> Best | None:
         settings = {key: self.settings()[key] for key in ("best_by", "lower_is_better")}
         return best_of(self.scores(), RunConfig.parse(settings))
+
+    def spending(self) -> dict[str, Spending]:
+        """By site, under privacy."""
+        rows = self._db.select("facts", "WHERE key GLOB ?", f"{SPENT}*")
+        return {key.removeprefix(SPENT): Spending(*fields) for key, fields in rows}
 
     def history_before(self, number: int | None, count: int) -> list[RoundRecord]:
         """The latest of the earlier rounds, newest first."""

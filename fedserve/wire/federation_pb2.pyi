@@ -34,7 +34,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds", "local", "code_bits")
+    __slots__ = ("caller", "tensors", "layout_hash", "frozen_hash", "update_dtype", "config_json", "declared_order", "exit_after_seconds", "local", "code_bits", "privacy")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class DescribeResponse(_message.Message):
     EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_FIELD_NUMBER: _ClassVar[int]
     CODE_BITS_FIELD_NUMBER: _ClassVar[int]
+    PRIVACY_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     layout_hash: str
@@ -55,7 +56,26 @@ class DescribeResponse(_message.Message):
     exit_after_seconds: float
     local: _containers.RepeatedScalarFieldContainer[str]
     code_bits: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ..., local: _Optional[_Iterable[str]] = ..., code_bits: _Optional[int] = ...) -> None: ...
+    privacy: Privacy
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., layout_hash: _Optional[str] = ..., frozen_hash: _Optional[str] = ..., update_dtype: _Optional[str] = ..., config_json: _Optional[str] = ..., declared_order: _Optional[_Iterable[str]] = ..., exit_after_seconds: _Optional[float] = ..., local: _Optional[_Iterable[str]] = ..., code_bits: _Optional[int] = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ...) -> None: ...
+
+class Privacy(_message.Message):
+    __slots__ = ("epsilon", "delta", "limit", "rounds", "is_spent", "clip", "noise_multiplier")
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    IS_SPENT_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+    epsilon: float
+    delta: float
+    limit: float
+    rounds: int
+    is_spent: bool
+    clip: float
+    noise_multiplier: float
+    def __init__(self, epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., limit: _Optional[float] = ..., rounds: _Optional[int] = ..., is_spent: bool = ..., clip: _Optional[float] = ..., noise_multiplier: _Optional[float] = ...) -> None: ...
 
 class PollRequest(_message.Message):
     __slots__ = ("caller", "evaluates")
@@ -66,18 +86,20 @@ class PollRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., evaluates: bool = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("assignment", "finished", "exit_after_seconds", "config_json", "has_correction")
+    __slots__ = ("assignment", "finished", "exit_after_seconds", "config_json", "has_correction", "privacy")
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     EXIT_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     HAS_CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    PRIVACY_FIELD_NUMBER: _ClassVar[int]
     assignment: Assignment
     finished: Finished
     exit_after_seconds: float
     config_json: str
     has_correction: bool
-    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., exit_after_seconds: _Optional[float] = ..., config_json: _Optional[str] = ..., has_correction: bool = ...) -> None: ...
+    privacy: Privacy
+    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., exit_after_seconds: _Optional[float] = ..., config_json: _Optional[str] = ..., has_correction: bool = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("round", "model_hash")

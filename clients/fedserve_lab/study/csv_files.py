@@ -48,7 +48,8 @@ def _labels(run: Run) -> Row:
 def _runs(runs: Sequence[ScoredRun]) -> Iterator[Row]:
     for run, curves, metrics in runs:
         sizes = {"rounds": len(curves.accuracy), "seconds": round(curves.seconds, 1)}
-        origin = {"made_by": curves.made_by}
+        noise = None if curves.epsilon is None else "seeded"
+        origin = {"made_by": curves.made_by, "epsilon": curves.epsilon, "noise": noise}
         yield {"run": run.id, **_labels(run), "seed": run.settings.seed} | sizes | metrics | origin
 
 

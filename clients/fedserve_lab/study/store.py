@@ -25,6 +25,7 @@ class Curves(BaseModel):
     backdoor_accuracy: list[float]
     """Empty without a backdoor."""
     chosen: list[str]
+    epsilon: float | None = None
 
 
 class Store:
@@ -61,6 +62,7 @@ class Store:
             backdoor_accuracy=[
                 r.backdoor_accuracy for r in rounds if r.backdoor_accuracy is not None
             ],
+            epsilon=result.epsilon,
             chosen=[
                 r.record.chosen or r.record.rule if r.record.status == "committed" else ABANDONED
                 for r in rounds

@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fedserve.history import RoundRecord
+from fedserve.history import ClientRecord, RoundRecord
 from fedserve.runs.host import RunHost
 from fedserve.runs.run import Run
 from fedserve.runs.snapshot import State
@@ -23,6 +23,13 @@ from fedserve.server.monitor.status import ServerStatus
 # From a small model's rule to a round that takes hours.
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 30, 120, 600, 1800, 7200, 28800)
 _REFUSAL_CODES = ("late", "duplicate", "layout", "examples", "values")
+
+
+def _outcome(client: ClientRecord, is_private: bool) -> str:
+    """Anyone may read the metrics, so under privacy they say nothing of an update's values."""
+    if is_private:
+        return "accepted" if client.status == "refused" else client.status
+    return "excluded" if client.status == "accepted" and client.is_incident else client.status
 
 
 class Metrics(Collector):
@@ -69,8 +76,7 @@ class Metrics(Collector):
         for phase, seconds in record.seconds.items():
             self._phases.labels(run, phase).observe(seconds)
         outcomes = Tally(
-            "excluded" if client.status == "accepted" and client.is_incident else client.status
-            for client in record.clients
+            _outcome(client, is_private=record.epsilon is not None) for client in record.clients
         )
         for outcome, count in outcomes.items():
             self._updates.labels(run, outcome).inc(count)
@@ -95,6 +101,8 @@ class Metrics(Collector):
             moved.add_metric([run.name, "upload"], run.traffic.uploaded_bytes)
             moved.add_metric([run.name, "download"], run.traffic.downloaded_bytes)
             for code in sorted({*_REFUSAL_CODES, *run.traffic.refusals}):
+                if code in ("layout", "values") and run.config.privacy:
+                    continue
                 refused.add_metric([run.name, code], run.traffic.refusals[code])
         calls = CounterMetricFamily(
             "fedserve_refused_calls", "Calls refused, by gRPC status.", labels=["reason"]
@@ -118,6 +126,8 @@ class Metrics(Collector):
                 "estimated_attackers": "The rule's latest estimate.",
                 "alert": "1 while there is something that the operator must act on.",
                 "backdoors": "Classes for which the recent rounds found a backdoor.",
+                "privacy_epsilon": "The most that any site has spent.",
+                "privacy_sites_spent": "Sites that cannot afford another round.",
                 "last_round_timestamp_seconds": "When the latest round closed.",
             }.items()
         }
@@ -128,7 +138,7 @@ class Metrics(Collector):
         )
         for run in runs:
             status = run.snapshot(with_sites=False)
-            for metric in status.metrics:
+            for metric in () if run.config.privacy else status.metrics:
                 for statistic in ("median", "mean", "worst", "sites"):
                     reported.add_metric(
                         [run.name, metric.name, statistic], getattr(metric, statistic)
@@ -142,6 +152,8 @@ class Metrics(Collector):
                 "estimated_attackers": status.estimated_attackers,
                 "alert": bool(status.alert) or status.state == "stalled",
                 "backdoors": len(status.backdoors),
+                "privacy_epsilon": status.privacy.epsilon if status.privacy else None,
+                "privacy_sites_spent": status.privacy.sites_spent if status.privacy else None,
                 "last_round_timestamp_seconds": status.last_round.closed_at
                 if status.last_round
                 else None,

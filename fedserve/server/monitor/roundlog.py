@@ -27,6 +27,8 @@ def log_round(run: str, record: RoundRecord) -> None:
         ]
     else:
         parts.append(str(record.reason))
+    if record.epsilon is not None:
+        parts.append(f"epsilon {record.epsilon:.4g}")
     if record.metrics:
         parts.append(some_of([f"{name} {value:.4g}" for name, value in record.metrics.items()], 4))
     missing = [client.client_id for client in record.clients if client.status == "missing"]

@@ -27,9 +27,9 @@ export function showSites(run, now) {
       : null;
     const reasons = new Set([client && outcome(client), site?.note]);
     return [name, word(site?.state), heard ? ago(heard, now) : "never", client?.round, client?.weight == null ? null : number(client.weight),
-      word(client?.standing), incidents, [...reasons].filter(Boolean).join("; ")];
+      word(client?.standing), ...(run.privacy ? [number(site?.epsilon ?? client?.epsilon)] : []), incidents, [...reasons].filter(Boolean).join("; ")];
   });
   const more = Math.max(run.client_count, names.length) - rows.length;
-  show("clients", table(["Site", "Now", "Heard", "Round", "Weight", "Standing", "Incidents", "Reason"], rows),
+  show("clients", table(["Site", "Now", "Heard", "Round", "Weight", "Standing", ...(run.privacy ? ["ε"] : []), "Incidents", "Reason"], rows),
     more ? html("p", { class: "note" }, `and ${more} more, which a search under Incidents finds too`) : null);
 }

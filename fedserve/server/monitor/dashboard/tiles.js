@@ -9,6 +9,7 @@ function progressTile(run) {
   }
   if (open) return [`Round ${open.number}`, "aggregating", "all updates are in"];
   if (run.state === "running") return ["Now", "waiting", `a round needs ${run.min_clients} clients`];
+  if (run.privacy?.is_out_of_budget) return ["Now", run.state, "too few sites have privacy budget left"];
   return ["Now", run.state, run.stopped_early ? "early: no later model was better" : "no round is open"];
 }
 
@@ -24,12 +25,17 @@ function scoreTile(run) {
   return metric ? [`Median ${metric.name}`, number(metric.median), best] : ["Validation score", number(run.validation_score), best];
 }
 
+function privacyTile({ epsilon, limit, delta, sites_spent: spent }) {
+  const note = `δ = ${delta}; ${spent ? `sites with no budget left: ${spent}` : "the most of any site"}`;
+  return ["Privacy spent", `ε ${number(epsilon)}${limit ? ` of ${number(limit)}` : ""}`, note];
+}
+
 export function showTiles(run, now) {
   const doubted = (word) => run.clients.filter((client) => client.standing === word).length;
   const tiles = [
     ["Rounds committed", `${run.committed ?? "–"}${run.rounds ? ` of ${run.rounds}` : ""}`, lastRound(run.last_round, now)],
     scoreTile(run),
-    ["Estimated attackers, latest round", run.estimated_attackers ?? "–",
+    run.privacy ? privacyTile(run.privacy) : ["Estimated attackers, latest round", run.estimated_attackers ?? "–",
       run.estimated_attackers == null
         ? `${run.rule ?? "the rule"} has made no estimate`
         : `${run.rule}: ${doubted("excluded")} excluded, ${doubted("suspect")} suspect`],

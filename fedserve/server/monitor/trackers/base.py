@@ -34,7 +34,8 @@ def title(run: str, first: RoundRecord) -> str:
 def scalars(record: RoundRecord) -> Iterator[Scalar]:
     if record.status == "rolled-back":
         return
-    for name, detail in record.metric_details.items():
+    is_private = record.epsilon is not None  # then nothing leaves that no noise covers
+    for name, detail in () if is_private else record.metric_details.items():
         values = {"median": record.metrics[name], "mean": detail.mean, "worst": detail.worst}
         for client in record.clients if len(record.clients) <= _MOST_SITES else ():
             if (value := client.metrics.get(name)) is not None:
@@ -47,7 +48,8 @@ def scalars(record: RoundRecord) -> Iterator[Scalar]:
     numbers = {
         "server/validation_score": record.validation_score,
         "server/estimated_attackers": record.estimated_attackers,
-        "server/updates_used": record.updates_used,
+        "server/updates_used": None if is_private else record.updates_used,
+        "server/epsilon": record.epsilon,
         "server/round_seconds": record.closed_at - record.opened_at,
         **{f"config/{name}": record.config[name] for name in settings},
     }
