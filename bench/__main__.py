@@ -1,5 +1,6 @@
 """The command line: `python -m bench`."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -115,20 +116,35 @@ def rounds(
     ] = None,
     device: Device = "cpu",
     case: Cases = None,
+    transfer: Annotated[
+        list[str] | None, typer.Option(help="Beside float32: bfloat16, int8 or int4; repeatable.")
+    ] = None,
+    mbit: Annotated[
+        float | None, typer.Option(min=0.1, help="Each site's link, in Mbit/s each way.")
+    ] = None,
+    round_trip_ms: Annotated[float, typer.Option(min=0, help="That link's delay.")] = 0,
     flower: Annotated[bool, typer.Option(help="Time Flower too, if it is installed.")] = True,
+    nvflare: Annotated[bool, typer.Option(help="Time NVFlare too, if it can run.")] = True,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds, smaller model.")] = False,
     out: Out = DEFAULT_OUT,
 ) -> None:
-    """Whole rounds of a real server beside bare gRPC and Flower; what TLS and metrics cost.
+    """Whole rounds of a real server beside bare gRPC, Flower and NVFlare.
 
-    By default d is 1,250,858 and 11,000,000, which needs about 10 GB. Servers use every core, and
-    keep their state under --out: choose a folder on the disk that you want timed.
+    The cases are fedavg, median, krum, overheads (TLS and metrics), defaults (guard and
+    screened-mean on a real model), slow-link, long-link and site-memory. A link applies to the
+    first three, and replaces those of slow-link and long-link.
+
+    The default sizes need about 16 GB. Servers use every core, and keep their state under --out:
+    choose a folder on the disk that you want timed. NVFlare runs only under `unshare -rn`.
     """
-    from bench.rounds.suite import SIZES, RoundSuite
+    from bench.rounds.link import Link
+    from bench.rounds.peers import Peers, switch_on_loopback
+    from bench.rounds.suite import Plan, RoundSuite
 
-    suite = RoundSuite(device, out, 0.5 if quick else 3, flower)
-    sizes = sorted(set(d or (SIZES[:1] if quick else SIZES)))
-    publish(suite.run(n, sizes, case or (), _progress), out)
+    link = Link(1e6 * (mbit or math.inf), round_trip_ms / 1e3) if mbit or round_trip_ms else None
+    plan = Plan(n, d or (), case or (), transfer or (), link, quick)
+    switch_on_loopback()
+    publish(RoundSuite(plan, device, out, Peers(out, flower, nvflare)).run(_progress), out)
 
 
 @app.command()

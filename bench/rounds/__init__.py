@@ -1,1 +1,1 @@
-"""Whole rounds between real processes: fedserve beside bare gRPC and Flower. Linux only."""
+"""Whole rounds between real processes: fedserve beside bare gRPC and its peers. Linux only."""

@@ -73,13 +73,16 @@ class BareGrpc(Contender):
     name, role = "bare gRPC", "floor"
 
     def start_server(self, stack: ExitStack, workload: Workload) -> int:
-        self._address = free_address()
-        server = stack.enter_context(closing(Helper(serve, self._address, workload.d)))
-        wait_until_listening(self._address, server.failure)
+        self.address = free_address()
+        server = stack.enter_context(closing(Helper(serve, self.address, workload.d)))
+        wait_until_listening(self.address, server.failure)
         return server.pid
 
     def clients(self) -> list[Job]:
-        return [(transfer, self._address, site, self.workload.d) for site in range(self.workload.n)]
+        return [
+            (transfer, self.address_for(site), site, self.workload.d)
+            for site in range(self.workload.n)
+        ]
 
     def step(self) -> Any:
         return 0

@@ -7,18 +7,20 @@ the last of them holds the next model.
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from multiprocessing.connection import Connection as Pipe
 from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from bench.harness import WrongResult
 from bench.jobs import RULE_REFERENCES
 from bench.results import Measurement, Role, Setting
-from bench.rounds.processes import Helper, cpu_seconds, peak_bytes
+from bench.rounds.link import Relay, Traffic
+from bench.rounds.processes import Helper, Remote, cpu_seconds, peak_bytes
 from bench.rounds.workload import (
     Floats32,
     Workload,
@@ -32,35 +34,64 @@ Job = tuple[Any, ...]
 """A function for a `Helper`, and its arguments."""
 
 
-def hold(pipe: Pipe, tensors: Iterable[Floats32]) -> None:
+def hold(pipe: Pipe, tensors: Collection[Floats32]) -> None:
     """In a client that has a new model: waits for the next round, and meanwhile answers checks."""
     pipe.send(None)
     while (expected := pipe.recv()) is not None:
-        pipe.send(largest_error(tensors, expected))
+        digests = [xxhash.xxh3_64_intdigest(tensor.data) for tensor in tensors]
+        pipe.send((largest_error(tensors, expected), digests))
 
 
 class Contender(ABC):
     name: str
     role: Role
+    address: str
+    """The server's, once it has started."""
     tolerance = 1e-4
     """For each value, in each round."""
     warm_up_rounds = 2
     fewest_rounds = 3
+    """Timed, in each call of `take_turns`."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
+        if workload.link:  # its rounds are long, and vary little
+            self.warm_up_rounds, self.fewest_rounds = 1, 2
         self.wall: list[float] = []
         self.cpu: list[float] = []
+        self.traffic: list[list[Traffic]] = []
+        """Of each timed round, if the sites have links."""
         self.played = 0
+        self._relay: Relay | None = None
         self._stack = ExitStack()
 
     @abstractmethod
     def start_server(self, stack: ExitStack, workload: Workload) -> int:
         """Its process id, once it listens."""
 
-    @abstractmethod
     def clients(self) -> list[Job]:
-        """One job for each client process."""
+        """One job for each client process, unless `start_clients` is overridden."""
+        raise NotImplementedError
+
+    def start_clients(self, stack: ExitStack) -> Sequence[Remote]:
+        helpers = [stack.enter_context(closing(Helper(*job))) for job in self.clients()]
+        self.client_pids = [helper.pid for helper in helpers]
+        return helpers
+
+    def address_for(self, site: int) -> str:
+        return self._relay.addresses[site] if self._relay else self.address
+
+    def processes(self, server: int) -> list[int]:
+        """All that count as this server."""
+        return [server]
+
+    def between_rounds(self) -> None:
+        """Untimed."""
+        if self._relay:
+            self._relay.take_traffic()
+
+    def allowed_error(self, expected: Floats32) -> float:
+        return self.tolerance * self.played
 
     def step(self) -> Any:
         """What a round adds to the model's block."""
@@ -73,9 +104,13 @@ class Contender(ABC):
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.pid = self.start_server(stack, self.workload)
-            self._clients = [stack.enter_context(closing(Helper(*job))) for job in self.clients()]
+            if link := self.workload.link:
+                relay = Relay(self.address, link, self.workload.n)
+                self._relay = stack.enter_context(closing(relay))
+            self._clients = self.start_clients(stack)
             self._answers()
             for _ in range(self.warm_up_rounds):
+                self.between_rounds()
                 self.play()
             self.check()
             self._stack = stack.pop_all()
@@ -100,18 +135,34 @@ class Contender(ABC):
         """Rounds for about this long, and at least one."""
         end = time.perf_counter() + seconds
         while True:
-            cpu, start = cpu_seconds(self.pid), time.perf_counter()
+            self.between_rounds()
+            pids = self.processes(self.pid)
+            cpu, start = sum(map(cpu_seconds, pids)), time.perf_counter()
             self.play()
             self.wall.append(time.perf_counter() - start)
-            self.cpu.append(cpu_seconds(self.pid) - cpu)
+            self.cpu.append(sum(map(cpu_seconds, pids)) - cpu)
+            if self._relay:
+                self.traffic.append(self._relay.take_traffic())
             if time.perf_counter() >= end:
                 return
 
     def check(self) -> None:
-        """Every value of every client's model, against float64."""
+        """Every value of every client's model, against float64; and that all hold the same bits."""
         expected = (initial_block() + self.played * self.step()).astype(np.float32)
-        if not np.max(self._ask(expected)) <= self.tolerance * self.played:
+        errors, digests = zip(*self._ask(expected), strict=True)
+        if not np.max(errors) <= self.allowed_error(expected):
             raise WrongResult(f"{self.name} gave a wrong model under {self.workload.rule}")
+        if any(each != digests[0] for each in digests):
+            raise WrongResult(f"{self.name} left its sites with different models")
+
+    def wire_bytes(self) -> float:
+        """Of a timed round, in both directions and for all sites."""
+        return float(np.mean([sum(each.nbytes for each in ways) for ways in self.traffic]))
+
+    def note_figures(self) -> None:
+        """Those that can be read only while the server runs."""
+        self.peak_bytes = sum(map(peak_bytes, self.processes(self.pid)))
+        self._phases = self.phases()
 
     def measurement(self, case: str, idle_bytes: int) -> Measurement:
         return Measurement(
@@ -119,9 +170,9 @@ class Contender(ABC):
             self.name,
             self.role,
             self.wall,
-            extra_bytes=peak_bytes(self.pid) - idle_bytes,
+            extra_bytes=self.peak_bytes - idle_bytes,
             cpu_seconds=self.cpu,
-            phases=self.phases(),
+            phases=self._phases,
         )
 
     def idle_bytes(self) -> int:
@@ -132,6 +183,7 @@ class Contender(ABC):
 
 def take_turns(contenders: Sequence[Contender], seconds: float) -> None:
     """Times each for about `seconds`, in short turns so that a drifting machine hits all alike."""
+    earlier = {each: len(each.wall) for each in contenders}
     pending = list(contenders)
     while pending:
         for contender in pending:
@@ -139,7 +191,8 @@ def take_turns(contenders: Sequence[Contender], seconds: float) -> None:
         pending = [
             each
             for each in pending
-            if len(each.wall) < each.fewest_rounds or sum(each.wall) < seconds
+            if len(times := each.wall[earlier[each] :]) < each.fewest_rounds or sum(times) < seconds
         ]
     for contender in contenders:
+        contender.note_figures()
         contender.check()

@@ -1,4 +1,7 @@
-"""Flower by its fastest path: `start_server`, its own strategies and its own NumPy clients."""
+"""Flower by its fastest path: `start_server`, its own strategies and its own NumPy clients.
+
+The server has fedserve's allocator settings.
+"""
 
 import logging
 import os
@@ -17,6 +20,7 @@ from bench.rounds.contender import Contender, Job, hold
 from bench.rounds.processes import Helper, free_address, wait_until_listening
 from bench.rounds.workload import Workload, add_block, make_task, update_block
 from fedserve.rules.registry import default_f
+from fedserve.server.allocator import keep_freed_memory
 
 
 def _strategy(workload: Workload) -> Any:
@@ -35,6 +39,7 @@ def _strategy(workload: Workload) -> Any:
 
 
 def serve(_: Pipe, address: str, workload: Workload) -> None:
+    keep_freed_memory()
     logging.disable(logging.WARNING)
     server = Server(client_manager=SimpleClientManager(), strategy=_strategy(workload))
     server.set_max_workers(workload.n)  # by default, only four more clients than cores at a time
@@ -59,10 +64,10 @@ class Flower(Contender):
     name, role = f"Flower {flwr.__version__}", "peer"
 
     def start_server(self, stack: ExitStack, workload: Workload) -> int:
-        self._address = free_address()
-        server = stack.enter_context(closing(Helper(serve, self._address, workload)))
-        wait_until_listening(self._address, server.failure)
+        self.address = free_address()
+        server = stack.enter_context(closing(Helper(serve, self.address, workload)))
+        wait_until_listening(self.address, server.failure)
         return server.pid
 
     def clients(self) -> list[Job]:
-        return [(take_part, self._address, site) for site in range(self.workload.n)]
+        return [(take_part, self.address_for(site), site) for site in range(self.workload.n)]

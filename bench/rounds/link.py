@@ -19,6 +19,7 @@ from bench.rounds.processes import Helper
 
 _SLICE_SECONDS, _BUFFER_SECONDS = 0.01, 0.05
 _SMALLEST_SLICE, _LARGEST_SLICE = 1 << 10, 1 << 20
+_BULK_BYTES = 8 << 10  # more than any request or receipt
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,43 @@ class Link:
         return int(self.slice_bytes * seconds / _SLICE_SECONDS)
 
 
+@dataclass
+class Traffic:
+    """In one direction."""
+
+    nbytes: int = 0
+    bulk_start: float = math.inf
+    bulk_end: float = -math.inf
+    """When the first large slice began to leave, and when the last had left."""
+
+    def share_of(self, link: Link, payload_bytes: int) -> float:
+        """Of the link's rate, for one transfer. It is charged a round trip as well."""
+        seconds = self.bulk_end - self.bulk_start + link.round_trip_seconds
+        return link.seconds_for(payload_bytes) / seconds
+
+
 class _Direction:
     """Of one link. All of a site's connections queue for it."""
 
     def __init__(self, link: Link) -> None:
-        self.link, self.carried = link, 0
+        self.link, self._traffic = link, Traffic()
         self._lock, self._busy_until = threading.Lock(), 0.0
 
     def book(self, nbytes: int) -> float:
         """When the last of these bytes will have left."""
         with self._lock:
-            self.carried += nbytes
             start = max(self._busy_until, time.monotonic())
             self._busy_until = start + self.link.seconds_for(nbytes)
+            self._traffic.nbytes += nbytes
+            if nbytes >= min(_BULK_BYTES, self.link.slice_bytes):
+                self._traffic.bulk_start = min(self._traffic.bulk_start, start)
+                self._traffic.bulk_end = self._busy_until
             return self._busy_until
+
+    def take_traffic(self) -> Traffic:
+        with self._lock:
+            traffic, self._traffic = self._traffic, Traffic()
+            return traffic
 
 
 class _Flow:
@@ -136,7 +160,7 @@ def _relay(pipe: Pipe, server_address: str, link: Link, sites: int) -> None:
     pipe.send([f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners])
     with suppress(EOFError):
         while pipe.recv():
-            pipe.send([sum(each.carried for each in way) for way in (ups, downs)])
+            pipe.send([each.take_traffic() for each in (*ups, *downs)])
 
 
 class Relay(Helper):
@@ -146,8 +170,7 @@ class Relay(Helper):
         super().__init__(_relay, server_address, link, sites)
         self.addresses: list[str] = self.receive()
 
-    def carried(self) -> tuple[int, int]:
-        """The bytes so far, towards the server and from it, over all links."""
+    def take_traffic(self) -> list[Traffic]:
+        """Since the last call: each site's to the server, and then each site's from it."""
         self.send(True)
-        up, down = self.receive()
-        return up, down
+        return list(self.receive())

@@ -13,13 +13,22 @@ from bench.results import Role
 from bench.rounds.contender import Contender, Job, hold
 from bench.rounds.processes import cpu_seconds
 from bench.rounds.server import ServerProcess
-from bench.rounds.workload import Workload, add_block, as_model, update_block
+from bench.rounds.workload import (
+    Floats32,
+    Workload,
+    add_block,
+    as_model,
+    update_block,
+    update_blocks,
+)
 from fedserve.access.certificates import certify
 from fedserve.access.enrolment import enrol
 from fedserve.client.client import Client
 
 PHASES = ("download", "ingest", "rule", "validation", "commit")
 DASHBOARD_SECONDS = 2.0
+_LEVELS = {"bfloat16": 256, "int8": 127, "int4": 7}
+NARROW_TRANSFERS = tuple(_LEVELS)
 
 
 def site_name(site: int) -> str:
@@ -53,6 +62,7 @@ class Fedserve(Contender):
 
     def start_server(self, stack: ExitStack, workload: Workload) -> int:
         self.server = ServerProcess(stack, self._folder, workload, *self._keys)
+        self.address = self.server.address
         self.prepare()
         return self.server.start()
 
@@ -60,7 +70,7 @@ class Fedserve(Contender):
         """What an operator does before the first start."""
 
     def client_options(self, site: int) -> dict[str, Any]:
-        return {"address": self.server.address, "client_id": site_name(site)}
+        return {"address": self.address_for(site), "client_id": site_name(site)}
 
     def clients(self) -> list[Job]:
         sites = range(self.workload.n)
@@ -72,6 +82,24 @@ class Fedserve(Contender):
             phase: statistics.median(record.seconds.get(phase, 0.0) for record in records)
             for phase in PHASES
         }
+
+
+class Narrow(Fedserve):
+    """With a `transfer` of fewer bits than float32."""
+
+    def __init__(
+        self, workload: Workload, folder: Path, transfer: str, run: Mapping[str, Any]
+    ) -> None:
+        super().__init__(workload, folder, transfer, run={**run, "transfer": transfer})
+        largest = np.abs(update_blocks(range(workload.n))).max()
+        self._spacing = float(largest) / _LEVELS[transfer]
+
+    def allowed_error(self, expected: Floats32) -> float:
+        """Rounding moves an uploaded value, and so the rule's result, by under one spacing a round.
+
+        What the server's own rounding holds back does not add up, and is under one more.
+        """
+        return super().allowed_error(expected) + self._spacing * (self.played + 1)
 
 
 class OverTls(Fedserve):

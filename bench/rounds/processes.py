@@ -2,35 +2,32 @@
 
 import ctypes
 import multiprocessing
+import os
+import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
 from typing import Any
 
 from bench.machine import proc_field
 from fedserve.errors import FedserveError
 
+CHECKOUT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 600
 
 _FORKS = multiprocessing.get_context("forkserver")
 
 
-class Helper:
-    """A process that runs `job(pipe, *arguments)`, and the other end of that pipe."""
+class Remote:
+    """Another process, at the far end of a pipe."""
 
-    def __init__(self, job: Callable[..., None], *arguments: Any) -> None:
-        # Dozens of clients start in a moment from one process that has done their imports.
-        _FORKS.set_forkserver_preload(
-            [name for name in sys.modules if name.startswith(("bench.rounds.", "bench.scale."))]
-        )
-        self._name = f"{job.__module__}.{job.__name__}"
-        self._pipe, theirs = _FORKS.Pipe()
-        self._process = _FORKS.Process(target=job, args=(theirs, *arguments), daemon=True)
-        self._process.start()
-        theirs.close()
-        self.pid = self._process.pid or 0
+    def __init__(self, name: str, pipe: Pipe) -> None:
+        self._name, self._pipe = name, pipe
 
     def send(self, message: object) -> None:
         self._pipe.send(message)
@@ -41,6 +38,22 @@ class Helper:
                 return self._pipe.recv()
         raise FedserveError(f"the benchmark's process {self._name} died or hangs")
 
+
+class Helper(Remote):
+    """A process that runs `job(pipe, *arguments)`, and the other end of that pipe."""
+
+    def __init__(self, job: Callable[..., None], *arguments: Any) -> None:
+        # Dozens of clients start in a moment from one process that has done their imports.
+        _FORKS.set_forkserver_preload(
+            [name for name in sys.modules if name.startswith(("bench.rounds.", "bench.scale."))]
+        )
+        ours, theirs = _FORKS.Pipe()
+        super().__init__(f"{job.__module__}.{job.__name__}", ours)
+        self._process = _FORKS.Process(target=job, args=(theirs, *arguments), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid or 0
+
     def failure(self) -> str | None:
         return None if self._process.is_alive() else f"{self._name} died"
 
@@ -48,6 +61,21 @@ class Helper:
         self._process.kill()
         self._process.join()
         self._pipe.close()
+
+
+def family(pid: int) -> list[int]:
+    """The process and its descendants."""
+    children: list[str] = []
+    for thread in Path(f"/proc/{pid}/task").glob("*"):
+        with suppress(OSError):  # the thread has ended
+            children += (thread / "children").read_text().split()
+    return [pid, *(each for child in children for each in family(int(child)))]
+
+
+def kill_family(process: subprocess.Popen[bytes]) -> None:
+    for pid in family(process.pid) if process.poll() is None else ():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def free_address() -> str:

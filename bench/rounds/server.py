@@ -11,18 +11,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench.rounds.processes import PATIENCE_SECONDS, free_address, wait_until_listening
+from bench.rounds.processes import CHECKOUT, PATIENCE_SECONDS, free_address, wait_until_listening
 from bench.rounds.workload import Workload
 from fedserve.errors import FedserveError
 from fedserve.history import RoundRecord
 from fedserve.store.directory import run_folder
 from fedserve.store.reader import RunReader
 
-_CHECKOUT = Path(__file__).parents[2]
-
 
 def _table(name: str, keys: Mapping[str, Any]) -> str:
-    return "".join([f"[{name}]\n", *(f"{key} = {json.dumps(keys[key])}\n" for key in keys)])
+    """A key whose value is None keeps its default."""
+    lines = (f"{key} = {json.dumps(value)}\n" for key, value in keys.items() if value is not None)
+    return "".join([f"[{name}]\n", *lines])
 
 
 class ServerProcess:
@@ -47,10 +47,11 @@ class ServerProcess:
             "rule": workload.rule,
             "clients_per_round": workload.n,
             "min_clients": workload.n,
+            "deadline_seconds": 86_400,  # a round stays open while others take their turns
             "keep_checkpoints": 2,  # so that every timed round also removes one
             **run,
         }
-        sizes = {"d": workload.d, "tensors": workload.tensors}
+        sizes = run.pop("task_params", {"d": workload.d, "tensors": workload.tensors})
         self.config.write_text(
             _table("server", server) + _table("run", run) + _table("run.task_params", sizes)
         )
@@ -59,7 +60,7 @@ class ServerProcess:
         log = self._home / "log"
         with log.open("w") as output:
             command = [sys.executable, "-m", "fedserve", "serve", str(self.config)]
-            process = subprocess.Popen(command, cwd=_CHECKOUT, stdout=output, stderr=output)
+            process = subprocess.Popen(command, cwd=CHECKOUT, stdout=output, stderr=output)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         wait_until_listening(

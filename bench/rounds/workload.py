@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.rounds.link import Link
 from fedserve.tasks.task import Task
 
 Floats32 = NDArray[np.float32]
@@ -23,6 +24,8 @@ class Workload:
     n: int
     d: int
     tensors: int = 12
+    link: Link | None = None
+    """Each site's. Without one, sites reach the server directly."""
 
 
 def initial_block() -> Floats32:

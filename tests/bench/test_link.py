@@ -37,12 +37,16 @@ def pass_on(data, sender, receiver):
 
 
 def test_bytes_arrive_whole_and_late_and_are_counted_each_way(linked):
-    relay, [(site, server)] = linked(Link(80e6, 0.1), [1])
+    link = Link(80e6, 0.1)
+    relay, [(site, server)] = linked(link, [1])
     up, down, start = os.urandom(700_001), os.urandom(300_000), time.monotonic()
     assert pass_on(up, site, server) == up
     assert pass_on(down, server, site) == down
     assert time.monotonic() - start >= 0.1 + 0.1
-    assert relay.carried() == (len(up), len(down))
+    traffic = relay.take_traffic()
+    assert [each.nbytes for each in traffic] == [0, len(up), 0, len(down)]
+    assert 0 < traffic[1].share_of(link, len(up)) < 0.5  # 70 ms of bytes, and the round trip
+    assert not any(each.nbytes for each in relay.take_traffic())
 
 
 def test_the_connections_of_a_site_share_its_link(linked):
@@ -60,4 +64,4 @@ def test_a_receiver_that_does_not_read_stops_the_sender(linked):
     with pytest.raises(TimeoutError):
         for _ in range(200):
             site.sendall(bytes(1 << 20))
-    assert relay.carried()[0] < 2 * link.held_bytes  # the rest is in the kernel's buffers
+    assert relay.take_traffic()[0].nbytes < 2 * link.held_bytes  # some is in kernel buffers
