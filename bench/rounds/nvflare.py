@@ -34,6 +34,7 @@ from bench.rounds.workload import Floats32, Workload, update_blocks
 from fedserve.errors import FedserveError
 
 _POLL_SECONDS = 0.05  # by default, sites wait 2 s before they ask for the next task
+_CHUNK_BYTES = 1 << 30  # by default 2 MiB, and each costs a round trip
 _ADMIN = "admin@example.org"
 _FILTERS = "nvflare.app_opt.pt.quantization"
 _SUBMIT = """
@@ -54,7 +55,12 @@ def _write(path: Path, content: Any) -> None:
 
 
 def _project(port: int, n: int) -> dict[str, Any]:
-    server = {"name": "localhost", "type": "server", "fed_learn_port": port, "admin_port": port}
+    server: dict[str, Any] = {
+        "name": "localhost",
+        "type": "server",
+        "fed_learn_port": port,
+        "admin_port": port,
+    }
     sites = [{"name": site_name(site), "type": "client"} for site in range(n)]
     admin = {"name": _ADMIN, "type": "admin", "role": "project_admin"}
     builders = {
@@ -99,7 +105,15 @@ def _write_job(folder: Path, workload: Workload, bench_port: int, float16: bool)
     }
     for side, config in ("server", server), ("client", client):
         path = folder / "app" / "config" / f"config_fed_{side}.json"
-        _write(path, {"format_version": 2, "components": [], **config})
+        _write(
+            path,
+            {
+                "format_version": 2,
+                "np_download_chunk_size": _CHUNK_BYTES,
+                "components": [],
+                **config,
+            },
+        )
     meta = {"name": "bench", "deploy_map": {"app": ["@ALL"]}, "min_clients": workload.n}
     _write(folder / "meta.json", meta)
 
