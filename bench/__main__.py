@@ -125,7 +125,9 @@ def rounds(
     round_trip_ms: Annotated[float, typer.Option(min=0, help="That link's delay.")] = 0,
     flower: Annotated[bool, typer.Option(help="Time Flower too, if it is installed.")] = True,
     nvflare: Annotated[bool, typer.Option(help="Time NVFlare too, if it can run.")] = True,
-    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds, smaller model.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Fewer rounds, a smaller model, the first four cases.")
+    ] = False,
     out: Out = DEFAULT_OUT,
 ) -> None:
     """Whole rounds of a real server beside bare gRPC, Flower and NVFlare.

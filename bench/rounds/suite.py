@@ -21,7 +21,8 @@ from fedserve.errors import unknown_choice
 from fedserve.kernels.devices import choose_backend
 
 RULES = ("fedavg", "median", "krum")
-CASES = (*RULES, "overheads", "defaults", "slow-link", "long-link", "site-memory")
+QUICK_CASES = (*RULES, "overheads")
+CASES = (*QUICK_CASES, "defaults", "slow-link", "long-link", "site-memory")
 QUANTISED = ("int8", "int4")
 
 _LIBRARIES = ("grpcio", "protobuf", "torch", "flwr", "nvflare")
@@ -63,7 +64,8 @@ class RoundSuite:
         self.report = Report("rounds", machine, notes=list(peers.notes))
 
     def run(self, progress: Callable[[str], None]) -> Report:
-        plan, cases = self._plan, self._plan.cases or CASES
+        plan = self._plan
+        cases = plan.cases or (QUICK_CASES if plan.quick else CASES)
         if rules := [rule for rule in RULES if rule in cases]:
             for d in plan.sizes_or(*SIZES):
                 progress(f"rounds, d = {d:,}")
@@ -77,6 +79,8 @@ class RoundSuite:
             for d in plan.sizes_or(*sizes) if case in cases else ():
                 progress(f"{case}, d = {d:,}")
                 measure(d)
+                if d < sizes[0] == LARGE_MODEL:
+                    self.report.notes.append(f"{case} has its targets for d = {LARGE_MODEL:,}.")
         if "defaults" in cases:
             progress("defaults")
             self._defaults()

@@ -120,7 +120,8 @@ class Training(Fedserve):
             raise WrongResult(f"round {record.number} was {record.status}, under {record.rule}")
         weights = {client.client_id: client.weight or 0.0 for client in record.clients}
         in_order = np.array([weights[site_name(site)] for site in range(self.workload.n)])
-        check(f"{self.name} under {record.rule}", step, in_order @ self._updates)
+        if not record.repaired_classes:  # else the server's own training is in it too
+            check(f"{self.name} under {record.rule}", step, in_order @ self._updates)
 
     def check(self) -> None:
         """The last step; and that the score on record is that of the model which the sites got."""

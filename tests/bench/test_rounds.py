@@ -21,8 +21,8 @@ def python(*arguments, launcher=()):
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
-def run_suite(suite, out, *options, launcher=()):
-    done = python("-m", "bench", suite, "--quick", "--out", out, *options, launcher=launcher)
+def run_suite(suite, out, *options):
+    done = python("-m", "bench", suite, "--quick", "--out", out, *options)
     assert done.returncode == 0, done.stderr
     assert {path.name for path in out.iterdir()} == {f"{suite}.json", f"{suite}.png"}
     return Report.load(out / f"{suite}.json")
@@ -138,8 +138,7 @@ def test_an_unknown_case_is_refused(suite, tmp_path):
 @pytest.mark.heavy
 def test_flower_and_tls_give_the_same_models(tmp_path):
     pytest.importorskip("flwr")
-    options = cases("fedavg", "median", "krum", "overheads")
-    report = run_suite("rounds", tmp_path, "-n", 5, "-d", 50_000, "--no-nvflare", *options)
+    report = run_suite("rounds", tmp_path, "-n", 5, "-d", 50_000, "--no-nvflare")
     peers = [each.setting.case for each in report.measurements if each.form.startswith("Flower")]
     assert peers == ["fedavg", "median", "krum"]
     assert "fedserve, TLS" in {each.form for each in report.measurements}
