@@ -18,7 +18,7 @@ from fedserve.server.allocator import keep_freed_memory
 from fedserve.wire import federation_pb2 as pb
 from fedserve.wire import federation_pb2_grpc as services
 from fedserve.wire.chunks import CHUNK_BYTES, as_bytes
-from fedserve.wire.options import CLIENT_OPTIONS, SERVER_OPTIONS
+from fedserve.wire.options import CLIENT_OPTIONS, LEAST_AHEAD_BYTES, SERVER_OPTIONS
 
 
 def _messages(kind: Any, block: Any, d: int) -> list[Any]:
@@ -42,9 +42,13 @@ class _Service(services.FederationServicer):
         return pb.Receipt(accepted=received == self._nbytes)
 
 
-def serve(_: Pipe, address: str, d: int) -> None:
+def serve(_: Pipe, address: str, d: int, is_near: bool) -> None:
+    options = dict(SERVER_OPTIONS)
+    if is_near:  # as fedserve's clients pace themselves; a larger window would only slow it
+        options["grpc.http2.lookahead_bytes"] = LEAST_AHEAD_BYTES
+
     async def main() -> None:
-        server = grpc.aio.server(options=SERVER_OPTIONS)
+        server = grpc.aio.server(options=[*options.items()])
         services.add_FederationServicer_to_server(_Service(d), server)
         server.add_insecure_port(address)
         await server.start()
@@ -74,7 +78,9 @@ class BareGrpc(Contender):
 
     def start_server(self, stack: ExitStack, workload: Workload) -> int:
         self.address = free_address()
-        server = stack.enter_context(closing(Helper(serve, self.address, workload.d)))
+        server = stack.enter_context(
+            closing(Helper(serve, self.address, workload.d, not workload.link))
+        )
         wait_until_listening(self.address, server.failure)
         return server.pid
 

@@ -9,7 +9,7 @@ MAX_POLL_SECONDS = 10
 MAX_METADATA_BYTES = 8 << 10
 MAX_REQUEST_BYTES = MAX_CHUNK_BYTES + 1024
 STREAM_WINDOW_BYTES = 32 << 20
-"""What a transfer can have under way: enough for 1 Gbit/s with a round trip of 200 ms."""
+"""What an upload can have under way: enough for 1 Gbit/s with a round trip of 200 ms."""
 LEAST_AHEAD_BYTES = 4 << 20
 """How far a `Send` may always run ahead of what the server has acknowledged."""
 
@@ -20,16 +20,14 @@ _KEEPALIVE = [
     ("grpc.http2.ping_timeout_ms", 600_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-# A fixed window bounds what gRPC buffers for each stream; its own estimate grows without limit.
-_FLOW_CONTROL = [
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", STREAM_WINDOW_BYTES),
-    ("grpc.http2.max_frame_size", MAX_CHUNK_BYTES),
-]
+_LARGE_FRAMES = ("grpc.http2.max_frame_size", MAX_CHUNK_BYTES)
 
 SERVER_OPTIONS = [
     *_KEEPALIVE,
-    *_FLOW_CONTROL,
+    _LARGE_FRAMES,
+    # Fixed, as gRPC's own estimate grows at a hostile client's will. A client uses that estimate.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", STREAM_WINDOW_BYTES),
     ("grpc.so_reuseport", 0),  # else a second server silently shares the port
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_metadata_size", MAX_METADATA_BYTES),
@@ -46,7 +44,7 @@ SERVER_OPTIONS = [
 # Not SingleThreadedUnaryStream: it is 3% faster, but a failed download can then leak its socket.
 CLIENT_OPTIONS = [
     *_KEEPALIVE,
-    *_FLOW_CONTROL,
+    _LARGE_FRAMES,
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # its replay buffer would hold a copy of the upload
