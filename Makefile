@@ -42,6 +42,7 @@ $(VENV)/.package: pyproject.toml requirements/constraints.txt $(NATIVE) | $(BIN)
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.package
 	$(PIP) --requirement $<
+	$(PIP) --no-deps dp-accounting==0.7.0  # its pins exclude pydantic; dev.txt has what it imports
 	touch $@
 
 $(VENV)/.heavy: requirements/heavy.txt scripts/install_test_programs.sh $(VENV)/.dev

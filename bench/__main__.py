@@ -133,8 +133,8 @@ def rounds(
     """Whole rounds of a real server beside bare gRPC, Flower and NVFlare.
 
     The cases are fedavg, median, krum, overheads (TLS and metrics), defaults (guard and
-    screened-mean on a real model), slow-link, long-link and site-memory. A link applies to the
-    first three, and replaces those of slow-link and long-link.
+    screened-mean on a real model), privacy, slow-link, long-link and site-memory. A link applies to
+    the first three, and replaces those of slow-link and long-link.
 
     The default sizes need about 16 GB. Servers use every core, and keep their state under --out:
     choose a folder on the disk that you want timed. NVFlare runs only under `unshare -rn`.

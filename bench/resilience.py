@@ -55,6 +55,14 @@ def crash(
 
 
 @app.command()
+def spending(kills: Count = 50, clients: Clients = 3, seed: Seed = 0) -> None:
+    """`kill -9` and a rollback; the privacy ledger covers every model that a site received."""
+    from tests.resilience.spending import prove
+
+    _report(lambda folder: prove(folder, kills, clients, seed))
+
+
+@app.command()
 def faults(
     rounds: Annotated[int, typer.Option(min=2)] = 3,
     clients: Clients = 2,

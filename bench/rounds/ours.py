@@ -102,6 +102,25 @@ class Narrow(Fedserve):
         return super().allowed_error(expected) + self._spacing * (self.played + 1)
 
 
+class Private(Fedserve):
+    """FedAvg with clipping and noise. The clip is short, so that a model without it is wrong."""
+
+    _CLIP, _MULTIPLIER = 1.0, 0.01
+
+    def __init__(self, workload: Workload, folder: Path, run: Mapping[str, Any]) -> None:
+        privacy = {"privacy.clip": self._CLIP, "privacy.noise_multiplier": self._MULTIPLIER}
+        super().__init__(workload, folder, "private", run={**run, **privacy})
+
+    def step(self) -> Any:
+        updates = update_blocks(range(self.workload.n))
+        lengths = np.sqrt(np.square(updates).mean(axis=1, keepdims=True) * self.workload.d)
+        return (updates * np.minimum(1, self._CLIP / lengths)).mean(axis=0)
+
+    def allowed_error(self, expected: Floats32) -> float:
+        deviation = self._MULTIPLIER * self._CLIP / self.workload.n * self.played**0.5
+        return super().allowed_error(expected) + 7 * deviation
+
+
 class OverTls(Fedserve):
     """Every site is enrolled, and every call carries its token."""
 

@@ -12,7 +12,7 @@ from bench.rounds import targets
 from bench.rounds.bare import BareGrpc
 from bench.rounds.contender import Contender, take_turns
 from bench.rounds.link import Link
-from bench.rounds.ours import NARROW_TRANSFERS, Fedserve, Narrow, OverTls, Watched
+from bench.rounds.ours import NARROW_TRANSFERS, Fedserve, Narrow, OverTls, Private, Watched
 from bench.rounds.peers import Peers
 from bench.rounds.processes import peak_bytes
 from bench.rounds.targets import CLIENTS, LARGE_MODEL, LONG_LINK, SIZES, SLOW_LINK
@@ -22,7 +22,7 @@ from fedserve.kernels.devices import choose_backend
 
 RULES = ("fedavg", "median", "krum")
 QUICK_CASES = (*RULES, "overheads")
-CASES = (*QUICK_CASES, "defaults", "slow-link", "long-link", "site-memory")
+CASES = (*QUICK_CASES, "defaults", "slow-link", "long-link", "site-memory", "privacy")
 QUANTISED = ("int8", "int4")
 
 _LIBRARIES = ("grpcio", "protobuf", "torch", "flwr", "nvflare")
@@ -72,6 +72,7 @@ class RoundSuite:
                 self._rules([Workload(rule, plan.n, d, link=plan.link) for rule in rules])
         for case, measure, sizes in (
             ("overheads", self._overheads, SIZES),
+            ("privacy", self._privacy, SIZES[1:]),
             ("slow-link", self._slow_link, SIZES[1:]),
             ("long-link", self._long_link, [LARGE_MODEL]),
             ("site-memory", self._site_memory, [LARGE_MODEL]),
@@ -150,6 +151,15 @@ class RoundSuite:
                 Target(name, 100 * watched.watching_share(), "at most", 2, "%")
             )
         self._record("overheads", [watched, unwatched, secure])
+
+    def _privacy(self, d: int) -> None:
+        workload = Workload("fedavg", self._plan.n, d)
+        both = [kind(workload, self._folder, run=self._run) for kind in (Fedserve, Private)]
+        self._contest(both)
+        self._record("privacy", both)
+        plain, private = (statistics.median(each.cpu) for each in both)
+        name = f"d = {d:,}: server CPU that clipping and noise add"
+        self.report.targets.append(Target(name, 100 * (private / plain - 1), "at most", 25, "%"))
 
     def _defaults(self) -> None:
         from bench.rounds.training import Training  # only this case needs PyTorch in its sites

@@ -48,8 +48,10 @@ def open_run(
         store, steering, number = None, Steering(), 1
         if (folder / DATABASE).exists():
             store = on_error.enter_context(RunWriter(folder, disk))
-            earlier = RunConfig.parse(store.fact("config")).model_dump(mode="json")
-            steering = Steering(**store.fact("steering")).after_edit(earlier, facts["config"])
+            earlier = RunConfig.parse(store.fact("config"))
+            _refuse_other_privacy(earlier, given)
+            steering = Steering(**store.fact("steering"))
+            steering = steering.after_edit(earlier.model_dump(mode="json"), facts["config"])
             progress = store.fact("progress")
             number = progress["number"] + (not progress["open"])
         for key, (value, by, _) in steering.overrides.items():
@@ -128,11 +130,22 @@ def _create(folder: Path, facts: Table, task: Task, setup: Setup, disk: Disk) ->
     return RunWriter.create(folder, facts | {"scores": scores}, blobs, disk)
 
 
+def _refuse_other_privacy(earlier: RunConfig, given: RunConfig) -> None:
+    """Rounds without noise would void the ledger, and a larger δ would lower it."""
+    was, now = (
+        f"private with delta {each.privacy.delta}" if each.privacy else "not private"
+        for each in (earlier, given)
+    )
+    if was != now:
+        raise StateError(
+            f"run {given.name!r} was {was} and is now {now}, which its ledger cannot account "
+            "for. Change it back, or use a new run name or state_dir"
+        )
+
+
 def _refuse_another_run(store: RunWriter, wanted: Table, layout: Layout) -> None:
     def identity(settings: Table, tensors: Layout) -> Table:
         described = {key: settings[key] for key in FIXED}
-        # Rounds without noise would void the ledger, and a larger δ would lower it.
-        described["privacy.delta"] = (settings["privacy"] or {}).get("delta")
         for spec in tensors.specs:
             described[f"tensor {'='.join(spec.names)}"] = f"{spec.role} {spec.dtype}{spec.shape}"
         return dict(json.loads(json.dumps(described)))

@@ -71,6 +71,16 @@ def test_the_example_learns(name, sites, accuracy, rule, tmp_path):
     assert max(path.stat().st_size for path in models) < 200_000  # so no pretrained encoder
 
 
+@pytest.mark.heavy
+def test_opacus_sites_learn_under_the_default_rule_unaccused_and_report_their_epsilon(tmp_path):
+    lines, history = federate("opacus", tmp_path, [PYTHON] * 3)
+    assert float(lines[0][1]) > 0.9 and {record.rule for record in history} == {"guard"}
+    rows = [row for record in history for row in record.clients]
+    assert {row.standing for row in rows} == {"trusted"} and not any(x.backdoors for x in history)
+    spent = [record.metric_details["epsilon"].worst for record in history]
+    assert spent == sorted(set(spent)) and 2.5 < spent[-1] <= 3.01
+
+
 def test_dittos_personal_models_beat_the_shared_one_and_the_server_hears_of_both(tmp_path):
     lines, history = federate("ditto", tmp_path, [PYTHON] * 3)
     personal, shared = (sorted(float(line[at]) for line in lines) for at in (1, 3))

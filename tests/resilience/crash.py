@@ -29,7 +29,7 @@ def prove(folder: Path, kills: int, clients: int, values: int, seed: int) -> Fin
     battered.configure(**run)
     sites = _sites(battered.address, clients, values)
     server, chance = WatchedServer(battered), random.Random(seed)
-    struck = Counter(_start_and_kill(server, chance) for _ in range(kills))
+    struck = Counter(start_and_kill(server, chance) for _ in range(kills))
     # How far the run gets depends on the timing, so its length is set only now.
     rounds = max(server.committed, default=0) + _ROUNDS_AFTER_LAST_KILL
     battered.configure(**run, rounds=rounds)
@@ -68,7 +68,7 @@ def _sites(address: str, honest: int, values: int) -> list[HonestSite | FickleSi
     return [*(HonestSite(address, index, values, fickle) for index in range(honest)), *fickle]
 
 
-def _start_and_kill(server: WatchedServer, chance: random.Random) -> str:
+def start_and_kill(server: WatchedServer, chance: random.Random) -> str:
     """Draws a phase, then a moment in it. Drawn by the clock, most kills would hit idle time."""
     phase = chance.choice(PHASES)
     once_a_start = PHASES.index(phase) <= PHASES.index("rejoining")

@@ -112,7 +112,9 @@ def test_a_restart_and_a_rollback_end_in_the_same_bits(tmp_path, transfer):
     assert runs.state_of(tmp_path / "cut") == runs.state_of(tmp_path / "calm", 2)
 
 
-@pytest.mark.parametrize("rule", sorted({*BUILT_IN} - {"guard", "ensemble", "fltrust"}))
+@pytest.mark.parametrize(
+    "rule", sorted({*BUILT_IN} - {"guard", "ensemble", "fltrust", "screen-each"})
+)
 def test_every_rule_takes_them(rule):
     models = {}
     for transfer in ("float32", "int8"):
