@@ -25,6 +25,11 @@ def encoded_bytes(count: int, bits: int) -> int:
     return -(-count // BLOCK) * block_bytes(bits)
 
 
+def relative_noise(bits: int) -> float:
+    """Of `encode`: a block's largest value is about 2.5 deviations, and noise is 0.4 steps."""
+    return 1 / (2 ** (bits - 1) - 1)
+
+
 def padded(values: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.pad(values, (0, -len(values) % BLOCK)) if len(values) % BLOCK else values
 

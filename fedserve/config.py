@@ -21,7 +21,7 @@ from fedserve.parsing import StrictModel, read_toml
 from fedserve.site_metrics import LOWER_IS_BETTER, is_metric_name
 from fedserve.wire.addresses import split_address
 
-_SQLITE = "sqlite:///"
+SQLITE = "sqlite:///"
 
 Transfer = Literal["float32", "bfloat16", "int8", "int4"]
 
@@ -74,8 +74,8 @@ class TrackingConfig(StrictModel):
 
     def relative_to(self, folder: Path) -> Self:
         uri = self.mlflow
-        if uri and uri.startswith(_SQLITE):
-            uri = f"{_SQLITE}{folder / uri.removeprefix(_SQLITE)}"
+        if uri and uri.startswith(SQLITE):
+            uri = f"{SQLITE}{folder / uri.removeprefix(SQLITE)}"
         elif uri and ":" not in uri and uri != "databricks":
             uri = str(folder / uri)
         paths = {"tensorboard": self.tensorboard and folder / self.tensorboard, "mlflow": uri}

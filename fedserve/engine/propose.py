@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedserve.blocks import relative_noise
 from fedserve.engine.privatise import private_outcome, with_noise
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import EngineState, Floats32, StoredVectors
@@ -65,6 +66,7 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
         training=setup.training,
         vectors=vectors,
         notes=json.loads(json.dumps(before.notes)),  # a copy, just as a restart would read it
+        rounding=relative_noise(bits) if (bits := setup.config.code_bits) else 0.0,
     )
     rows = [each.row for each in sent]
     if mechanism := setup.privacy:

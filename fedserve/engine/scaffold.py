@@ -30,7 +30,10 @@ def _key(client: str) -> str:
 
 def correction(vectors: StoredVectors, client: str, size: int) -> Floats32:
     """c − cᵢ. A site that has no variate yet is taken to be like the others."""
-    own, mean = vectors.get(_key(client)), vectors.get(_MEAN)
+    return _difference(vectors.get(_MEAN), vectors.get(_key(client)), size)
+
+
+def _difference(mean: Floats32 | None, own: Floats32 | None, size: int) -> Floats32:
     return np.zeros(size, np.float32) if own is None or mean is None else mean - own
 
 
@@ -38,17 +41,18 @@ def next_variates(setup: Setup, vectors: StoredVectors, proposal: Proposal) -> d
     """The vectors that the round changes."""
     size, backend = setup.layout.parameter_count, setup.backend
     sent = [each for each in _used(setup, proposal) if each.step_sum and not each.staleness]
+    mean = vectors.get(_MEAN)
     with np.errstate(over="ignore", invalid="ignore"):
         fresh = {
             each.client_id: backend.to_host(each.row[:size]) / np.float32(-each.step_sum)
-            - correction(vectors, each.client_id, size)
+            - _difference(mean, vectors.get(_key(each.client_id)), size)
             for each in sent
         }
     fresh = {client: x for client, x in fresh.items() if np.isfinite(x).all()}
     if not fresh:
         return {}
     lengths = np.sqrt(backend.matrix(list(map(backend.from_host, fresh.values()))).squared_norms)
-    bound, mean, known = _LONGEST * median_low(lengths), vectors.get(_MEAN), vectors.get(_SITES)
+    bound, known = _LONGEST * median_low(lengths), vectors.get(_SITES)
     sites = 0 if known is None else int(known[0])
     total = np.zeros(size) if mean is None else mean * np.float64(sites)
     for (client, variate), length in zip(fresh.items(), lengths, strict=True):

@@ -15,7 +15,7 @@ from fedserve.rules.fedavg import NO_EXAMPLES
 from fedserve.rules.trusted import believed_sizes, enrolled_sizes, mix, parameters_of
 
 _TOO_LONG, _LONG = 3.0, 1.5  # times the median length
-_TOO_FAR, _SAME = 2.0, 0.1  # times the median distance to a majority
+_TOO_FAR, _SAME, _BLURRED = 2.0, 0.1, 0.5  # times the median distance to a majority
 _OPPOSED = -2 / 3  # the mean cosine with the others
 _REMEMBERED_ROUNDS = 5
 _LARGEST_GROUP = 64  # of rows that are compared, so that the cost grows with n and not n²
@@ -43,7 +43,8 @@ class ScreenedMean(Rule):
         shares = _or_typical(context.examples, vouched)
         order = context.random().permutation(np.flatnonzero(peers))
         for group in map(np.sort, np.array_split(order, math.ceil(len(order) / _LARGEST_GROUP))):
-            odd, copies = _compare(rows.take(group), lengths[group], [s[group] for s in scales])
+            own_scales = [scale[group] for scale in scales]
+            odd, copies = _compare(rows.take(group), lengths[group], own_scales, context.rounding)
             reasons = {int(group[row]): reason for row, reason in odd.items()} | reasons
             shares[group] /= copies
         shares[list(reasons)] = 0
@@ -85,7 +86,7 @@ def _over_median(values: Floats, peers: NDArray[np.bool_]) -> Floats:
 
 
 def _compare(
-    rows: UpdateMatrix, lengths: Floats, scales: Sequence[Floats]
+    rows: UpdateMatrix, lengths: Floats, scales: Sequence[Floats], rounding: float
 ) -> tuple[dict[int, str], Floats]:
     """Why some rows are odd; and of how many near copies each is one, if they are a minority."""
     n = rows.n
@@ -111,5 +112,8 @@ def _compare(
         odd[row] = f"its update is {far[row]:.3g} times as far from the others as is usual"
 
     distances = np.sqrt(rows.squared_distances)
-    copies = (distances <= _SAME * median_low(np.sort(distances)[:, n // 2])).sum(axis=1)
+    usual = median_low(np.sort(distances)[:, n // 2])
+    # Quantising sets copies apart, since each site rounds in its own way.
+    blur = 2 * rounding * np.minimum.outer(lengths, lengths)
+    copies = (distances <= np.minimum(np.hypot(_SAME * usual, blur), _BLURRED * usual)).sum(axis=1)
     return odd, np.where(copies <= n / 2, copies, 1.0)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedserve import plugins
-from fedserve.config import Config, RunConfig, TrackingConfig
+from fedserve.config import SQLITE, Config, RunConfig, TrackingConfig
 from fedserve.errors import ConfigError
 from fedserve.rules import registry as rules
 from fedserve.tasks import registry as tasks
@@ -61,7 +61,7 @@ def _check_tracking(wanted: TrackingConfig, own: list[TrackingConfig], folders: 
     ):
         raise _outside("tracking.tensorboard", str(wanted.tensorboard))
     if (uri := wanted.mlflow) and uri not in [each.mlflow for each in own]:
-        path = uri.removeprefix("sqlite:///")
+        path = uri.removeprefix(SQLITE)
         if {"?", "%"} & set(path) or not _lies_within(Path(path), folders):
             raise _outside("tracking.mlflow", uri)
 

@@ -196,3 +196,14 @@ def test_four_hospitals_accuracy_shows_with_no_data_on_the_server(samples, page,
     found = curves(tmp_path / "logs")
     assert 0.7 < final <= 1 and max(value for _, value in found["accuracy/median"]) <= 1
     assert [len(found[f"accuracy/sites/site-{site}"]) for site in range(4)] == [13] * 4
+
+
+def test_it_shows_what_privacy_has_been_spent(page):
+    privacy = {"clip": 1, "noise_multiplier": 1, "epsilon": 5}
+    with federation(2, settings={"http": "127.0.0.1:0"}, privacy=privacy) as f:
+        f.play([1, 2])
+        page.goto(f.server.app.status.http)
+        page.expect("#tiles").to_contain_text("ε 4.38 of 5")
+        page.expect("#tiles").to_contain_text("too few sites have privacy budget left")
+        page.expect("#clients tr:nth-child(2)").to_contain_text(re.compile("spent.*4.38"))
+        assert page.faults == []

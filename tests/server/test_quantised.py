@@ -129,6 +129,16 @@ def test_every_rule_takes_them(rule):
     assert 0 < np.abs(models["int8"] - models["float32"]).mean() < 0.02
 
 
+@pytest.mark.parametrize("transfer", ["float32", "int8", "int4"])
+def test_colluders_still_count_once_though_each_rounds_in_its_own_way(transfer):
+    noise = np.random.default_rng(0).standard_normal((8, 3000))
+    with federation(10, flat_model(3000), transfer=transfer, rule="screened-mean") as f:
+        for round_, row in zip(f.open(), [0, 1, 2, 3, 4, 5, 6, 7, 7, 7], strict=True):
+            round_.submit(1, 1 + noise[row])
+        weights = [row.weight for row in f.server.close_round().clients]
+    assert weights == pytest.approx([1 / 8] * 7 + [1 / 24] * 3)
+
+
 def test_the_score_on_record_is_that_of_the_quantised_model():
     import torch
 

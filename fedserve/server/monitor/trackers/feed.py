@@ -73,7 +73,9 @@ class Feed:
         tracker = self._tracker = self._tracker or self._opener(self._records_after(0)[0])
         if self._is_amended:
             tracker.last_round, self._is_amended = min(tracker.last_round, wanted - 1), False
-        while records := [x for x in self._records_after(tracker.last_round) if x.number <= wanted]:
+        while tracker.last_round < wanted and (
+            records := [x for x in self._records_after(tracker.last_round) if x.number <= wanted]
+        ):
             for record in records:
                 tracker.add(record)
 
