@@ -86,6 +86,10 @@ class UpdateMatrix(ABC):
         prefetched = self._weighted_sums.get(weights.tobytes())
         return self._weighted_sum(weights) if prefetched is None else prefetched
 
+    def means_of(self, groups: Mask) -> list[Vector]:
+        """For each row of the m×n `groups`, the mean of the rows that it marks."""
+        return [self._weighted_sum(group / group.sum()) for group in groups]
+
     def prefetch(
         self, trims: Sequence[int], weights: ArrayLike | None = None, *, distances: bool = False
     ) -> None:

@@ -14,9 +14,9 @@ from fedserve.kernels.devices import on_device_of
 from fedserve.rules.arrays import read_updates
 from fedserve.rules.base import Outcome, RoundContext, VectorMemory
 from fedserve.rules.parameters import whole
-from fedserve.rules.registry import BUILT_IN, default_f, make_rule
+from fedserve.rules.registry import BUILT_IN, PRE_STEPS, default_f, make_rule
 
-_BY_COORDINATE = ("fedavg", "median", "trimmed-mean")
+_BY_COORDINATE = ("fedavg", "median", "trimmed-mean", "mean-around-median")
 
 
 def aggregate(
@@ -51,12 +51,14 @@ def explain(
     num_examples: ArrayLike | None = None,
     client_ids: Sequence[str] | None = None,
     memory: VectorMemory | None = None,
+    round_number: int = 1,
     **params: Any,
 ) -> Outcome:
     """Like `aggregate`, but returns the whole `Outcome`, with each row's weight and score.
 
     `num_examples` weights `fedavg` and `clipped-mean`. Rules that remember earlier rounds keep
     their state in `memory`, a dict passed to each call, and tell rows apart by `client_ids`.
+    `round_number` seeds what a rule draws at random, such as the groups of `bucketing`.
     """
     if _are_models(updates):
         from fedserve.rules.models import combine
@@ -65,11 +67,13 @@ def explain(
             "strict": strict,
             "num_examples": num_examples,
             "client_ids": client_ids,
+            "round_number": round_number,
         }
         on_rows = partial(
             explain, rule=rule, f=f, threads=threads, memory=memory, **options, **params
         )
-        return combine(updates, on_rows, rule in _BY_COORDINATE and not params.get("nnm"))
+        has_pre_step = any(map(params.get, PRE_STEPS))
+        return combine(updates, on_rows, rule in _BY_COORDINATE and not has_pre_step)
     threads = None if threads is None else whole("threads", threads, least=1)
     with on_device_of(updates[0] if isinstance(updates, list | tuple) and updates else updates):
         matrix, restore = read_updates(updates, threads)
@@ -85,6 +89,7 @@ def explain(
         context = RoundContext(
             client_ids=[str(row) for row in range(n)] if client_ids is None else client_ids,
             examples=np.ones(n) if num_examples is None else _counts(num_examples, n),
+            number=whole("round_number", round_number),
             vectors={} if memory is None else memory,
         )
         if not (method.reads_every_row and context.examples.all()):

@@ -212,6 +212,9 @@ class Rule(ABC):
     reads_every_row = False
     """Whether its primitives see every value, so that no other check for NaN is needed."""
 
+    remembers_clients = False
+    """Whether it keeps a record of each client, so that its rows cannot be groups of them."""
+
     @property
     def min_updates(self) -> int:
         """The fewest updates for which the rule's guarantee holds."""

@@ -34,6 +34,7 @@ class Ensemble(Rule):
     def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
         self.members = members
         self.matrix_copies = max(member.matrix_copies for member in members.values())
+        self.remembers_clients = any(member.remembers_clients for member in members.values())
         needs = {member.needs for member in members.values()}
         self.needs = "recipe" if "recipe" in needs else "loss" if "loss" in needs else "validation"
         self.racing = flag("racing", racing)

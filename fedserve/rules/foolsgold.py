@@ -41,6 +41,7 @@ def _extended(history: NDArray[np.float32] | None, row: NDArray[np.float32]) -> 
 class FoolsGold(Rule):
     name = "foolsgold"
     matrix_copies = 2
+    remembers_clients = True
 
     def __init__(self, *, divide_by_n: bool = False) -> None:
         self.divide_by_n = flag("divide_by_n", divide_by_n)

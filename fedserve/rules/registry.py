@@ -6,7 +6,9 @@ from typing import Any
 
 from fedserve import plugins
 from fedserve.errors import ConfigError, unknown_choice
+from fedserve.rules.arc import AdaptiveClipping
 from fedserve.rules.base import Critic, Rule, Trainer, Validator
+from fedserve.rules.bucketing import Bucketing
 from fedserve.rules.ensemble import DEFAULT_MEMBERS, Ensemble
 from fedserve.rules.nnm import NearestNeighbourMixing
 from fedserve.rules.parameters import flag, whole
@@ -28,7 +30,11 @@ BUILT_IN = {
     "clipped-mean": "fedserve.rules.clipping:ClippedMean",
     "screened-mean": "fedserve.rules.screened_mean:ScreenedMean",
     "fltrust": "fedserve.rules.fltrust:FLTrust",
+    "cge": "fedserve.rules.cge:ComparativeElimination",
+    "mean-around-median": "fedserve.rules.mean_around_median:MeanAroundMedian",
 }
+PRE_STEPS = ("arc", "bucketing", "nnm")
+"""Parameters that put a step before any rule, in the order in which the steps run."""
 
 
 def default_rule(validator: Validator | None, updates: int) -> str:
@@ -51,7 +57,7 @@ def make_rule(
     strict: bool = True,
     validator: Validator | None = None,
 ) -> Rule:
-    """Every rule accepts `f` and `nnm`; `f` and `strict` reach the constructors that name them."""
+    """Every rule accepts `f` and `PRE_STEPS`. `f` and `strict` reach constructors that name them."""
     if not isinstance(name, str):
         raise unknown_choice("rule", name, BUILT_IN)
     factory = plugins.load("rule", name, BUILT_IN)
@@ -60,19 +66,26 @@ def make_rule(
     given = dict(params or {})
     f = given.pop("f", None)
     f = default_f(clients_per_round) if f is None else whole("f", f)
+    clipping = flag("arc", given.pop("arc", False))
+    group_size = whole("bucketing", given.pop("bucketing", 1), least=1)
     mixing = flag("nnm", given.pop("nnm", False))
     if factory is Ensemble:
         members = given.get("members", DEFAULT_MEMBERS)
-        given["members"] = _members(members, f, clients_per_round, strict, validator)
+        rows = -(-clients_per_round // group_size)
+        given["members"] = _members(members, f, rows, strict, validator)
     rule = _construct(name, factory, given, {"f": f, "strict": flag("strict", strict)})
     _check_needs(rule, validator)
-    return NearestNeighbourMixing(rule, f=f, strict=strict) if mixing else rule
+    if mixing:
+        rule = NearestNeighbourMixing(rule, f=f, strict=strict)
+    if group_size > 1:
+        rule = Bucketing(rule, size=group_size, f=f, strict=strict)
+    return AdaptiveClipping(rule, f=f, strict=strict) if clipping else rule
 
 
 def _construct(
     name: str, factory: Callable[..., Any], given: dict[str, Any], shared: dict[str, Any]
 ) -> Rule:
-    rule = factory(**plugins.arguments("rule", name, factory, given, shared, ("f", "nnm")))
+    rule = factory(**plugins.arguments("rule", name, factory, given, shared, ("f", *PRE_STEPS)))
     if not isinstance(rule, Rule):
         raise ConfigError(f"rule {name!r} must be a subclass of fedserve.rules.base.Rule")
     if not hasattr(rule, "name"):

@@ -155,6 +155,12 @@ class CudaConformance(Conformance):
         expected = fedserve.aggregate(rows, rule, nnm=nnm)
         np.testing.assert_allclose(backend.to_host(result), expected, atol=2e-5)
 
+    def test_every_pre_step_agrees_with_the_cpu(self, backend):
+        rows, steps = make_rows("normal", 11, 301), {"arc": True, "bucketing": 2, "nnm": True}
+        result = fedserve.aggregate(backend.from_host(rows), **steps)
+        expected = fedserve.aggregate(rows, **steps)
+        np.testing.assert_allclose(backend.to_host(result), expected, atol=2e-5)
+
     def test_aggregate_takes_other_types_and_strides(self, backend):
         rows = np.abs(make_rows("ties", 5, 40))
         given, expected = backend.from_host(rows), np.median(rows, axis=0)

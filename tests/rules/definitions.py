@@ -24,10 +24,7 @@ def bulyan(rows, f):
     left, picked = list(rows), []
     while len(picked) < len(rows) - 2 * f:
         picked.append(left.pop(np.argmin(krum_scores(left, f))))
-    return [
-        np.mean(sorted(column, key=lambda v: (abs(v - np.median(column)), v))[: len(rows) - 4 * f])
-        for column in np.transpose(picked)
-    ]
+    return around_median(picked, len(rows) - 4 * f)
 
 
 def clipped(rows, radius):
@@ -39,6 +36,18 @@ def mixed(rows, f):
         return np.argsort(((rows - row) ** 2).sum(axis=1), kind="stable")[: len(rows) - f]
 
     return np.array([rows[nearest(row)].mean(axis=0) for row in rows])
+
+
+def adaptively_clipped(rows, f):
+    norms = sorted(map(np.linalg.norm, rows), reverse=True)
+    return clipped(rows, norms[2 * f * (len(rows) - f) // len(rows)])
+
+
+def around_median(rows, keep):
+    return [
+        np.mean(sorted(column, key=lambda v: (abs(v - np.median(column)), v))[:keep])
+        for column in np.transpose(rows)
+    ]
 
 
 def total_distance(point, rows):
@@ -60,6 +69,8 @@ DEFINITIONS = {
     "krum": lambda rows, f: multi_krum(rows, f, 1),
     "multi-krum": lambda rows, f: multi_krum(rows, f, len(rows) - f),
     "bulyan": bulyan,
+    "cge": lambda rows, f: np.mean(sorted(rows, key=np.linalg.norm)[: len(rows) - f], axis=0),
+    "mean-around-median": lambda rows, f: around_median(rows, len(rows) - f),
     "clipped-mean": lambda rows, f: clipped(rows, _median_norm(rows)).mean(axis=0),
     "centered-clipping": lambda rows, f: clipped(rows, _median_norm(rows)).mean(axis=0),
 }

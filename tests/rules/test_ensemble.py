@@ -65,7 +65,12 @@ def test_every_rule_can_be_a_member_with_its_own_parameters_and_state():
     federation = Federation("ensemble", {"members": members, "f": 1, "racing": True})
     rows = federation.updates()
     outcome = federation.play(rows)
-    assert {"nnm+median", "foolsgold", "foolsgold#15", "guard"} < outcome.candidates.keys()
+    assert {
+        "nnm+median",
+        "foolsgold",
+        f"foolsgold#{len(members)}",
+        "guard",
+    } < outcome.candidates.keys()
     histories = [vector for key, vector in federation.vectors.items() if key.endswith("site-0")]
     assert_array_equal(histories, [rows[0], rows[0]])
     assert list(federation.notes) == ["guard", "screened-mean"]
