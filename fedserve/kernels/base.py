@@ -29,6 +29,12 @@ def same_values(first: Vector, second: Vector) -> bool:
     return bool((first[glance] == second[glance]).all() and (first == second).all())
 
 
+def row_blocks(n: int) -> list[slice]:
+    """The rows of an n×n result, in runs whose temporary arrays stay in the cache."""
+    step = max(1, 2**15 // n)
+    return [slice(start, start + step) for start in range(0, n, step)]
+
+
 class UpdateMatrix(ABC):
     """n read-only float32 rows of d values. The rows need not be adjacent in memory.
 

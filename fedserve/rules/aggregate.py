@@ -91,6 +91,7 @@ def explain(
             examples=np.ones(n) if num_examples is None else _counts(num_examples, n),
             number=whole("round_number", round_number),
             vectors={} if memory is None else memory,
+            stands_alone=memory is None,
         )
         if not (method.reads_every_row and context.examples.all()):
             _ = matrix.squared_norms  # raises for a row that is not finite

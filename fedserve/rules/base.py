@@ -164,6 +164,8 @@ class RoundContext:
     """Kept if the round commits. Set new arrays; never change one in place."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Small JSON state, changed in place. Kept if the round is abandoned, or the rule switched."""
+    stands_alone: bool = False
+    """No round came before and none will follow, so nothing need be remembered."""
 
     def random(self) -> Generator:
         """Random numbers that depend only on the run's seed and the round."""

@@ -3,11 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.kernels.base import Floats, UpdateMatrix
+from fedserve.kernels.base import Floats, UpdateMatrix, row_blocks
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.parameters import flag
 
 _LARGEST = np.finfo(np.float32).max
+_SMALLEST = np.finfo(np.float64).tiny
 # Float32 products leave identical histories this far from a cosine of 1.
 _ROUNDING = 1e-6
 
@@ -15,13 +16,20 @@ _ROUNDING = 1e-6
 def foolsgold_weights(gram: Floats) -> tuple[Floats, Floats]:
     """Each history's weight from 0 to 1, and its largest cosine with another."""
     norms = np.sqrt(gram.diagonal())
-    lengths = np.outer(norms, norms)
-    cosines = np.divide(gram, lengths, out=np.zeros_like(gram), where=lengths > 0)
-    np.fill_diagonal(cosines, 0)
-    likeness = cosines.max(axis=1)
-    own, other = likeness[:, None], likeness[None, :]
-    pardoned = cosines * np.divide(own, other, out=np.ones_like(gram), where=own < other)
-    weights = np.clip(1 - pardoned.max(axis=1), 0, 1)
+    inverses = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+
+    def cosines(rows: slice) -> Floats:
+        block = gram[rows] * inverses[rows, None] * inverses
+        np.fill_diagonal(block[:, rows], 0)
+        return block
+
+    def pardoned(rows: slice) -> Floats:
+        ratios = likeness[rows, None] / np.maximum(likeness, _SMALLEST)
+        return cosines(rows) * np.minimum(ratios, 1)
+
+    blocks = row_blocks(len(gram))
+    likeness = np.concatenate([cosines(block).max(axis=1) for block in blocks])
+    weights = np.clip(1 - np.concatenate([pardoned(block).max(axis=1) for block in blocks]), 0, 1)
     if weights.max() < _ROUNDING:
         return np.zeros_like(weights), likeness
     weights /= weights.max()
@@ -33,31 +41,42 @@ def foolsgold_weights(gram: Floats) -> tuple[Floats, Floats]:
 def _extended(history: NDArray[np.float32] | None, row: NDArray[np.float32]) -> NDArray[np.float32]:
     if history is None:
         return row.copy()
-    with np.errstate(over="ignore"):  # huge updates saturate, or their sender could stop the run
-        total = history + row
-    return np.clip(total, -_LARGEST, _LARGEST, out=total)
+    try:
+        with np.errstate(over="raise"):
+            return history + row
+    except FloatingPointError:  # huge updates saturate, or their sender could stop the run
+        with np.errstate(over="ignore"):
+            total = history + row
+        return np.clip(total, -_LARGEST, _LARGEST, out=total, where=np.isfinite(row))
 
 
 class FoolsGold(Rule):
     name = "foolsgold"
     matrix_copies = 2
+    reads_every_row = True
     remembers_clients = True
 
     def __init__(self, *, divide_by_n: bool = False) -> None:
         self.divide_by_n = flag("divide_by_n", divide_by_n)
 
-    def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
-        backend = updates.backend
-        histories = []
-        for client_id, row in zip(context.client_ids, updates.rows, strict=True):
-            key = f"{self.name}/{client_id}"
-            history = _extended(context.vectors.get(key), backend.to_host(row))
+    def _gram_of_histories(self, updates: UpdateMatrix, context: RoundContext) -> Floats:
+        if context.stands_alone:
+            return updates.gram
+        backend, keys = updates.backend, [f"{self.name}/{each}" for each in context.client_ids]
+        histories = {
+            key: _extended(context.vectors.get(key), backend.to_host(row))
+            for key, row in zip(keys, updates.rows, strict=True)
+        }
+        gram = backend.matrix([*map(backend.from_host, histories.values())]).gram
+        for key, history in histories.items():  # only now are they known to be finite
             context.vectors[key] = history
-            histories.append(backend.from_host(history))
-        weights, likeness = foolsgold_weights(backend.matrix(histories).gram)
+        return gram
+
+    def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
+        weights, likeness = foolsgold_weights(self._gram_of_histories(updates, context))
         if not weights.any():
             alert = "every client's history points the same way, so the model did not move"
-            zero = backend.xp.zeros(updates.d, np.float32)
+            zero = updates.backend.xp.zeros(updates.d, np.float32)
             return Outcome(zero, self.name, weights=weights, scores=likeness, alert=alert)
         weights /= updates.n if self.divide_by_n else weights.sum()
         return Outcome(updates.weighted_sum(weights), self.name, weights=weights, scores=likeness)

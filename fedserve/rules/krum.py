@@ -2,16 +2,22 @@
 
 import numpy as np
 
-from fedserve.kernels.base import Floats, UpdateMatrix
+from fedserve.kernels.base import Floats, UpdateMatrix, row_blocks
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.parameters import whole
 
 
-def krum_scores(squared_distances: Floats, f: int) -> Floats:
-    """Each row's summed squared distance to its n − f − 2 nearest others (at least one)."""
-    neighbours = max(1, len(squared_distances) - f - 2)
+def nearest_distances(squared_distances: Floats, f: int) -> Floats:
+    """Of rows of distances to all n updates, those to the n − f − 2 nearest others (at least 1)."""
+    neighbours = max(1, squared_distances.shape[1] - f - 2)
     # The first sorted column is a row's distance to itself.
-    return np.sort(squared_distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1)
+    return np.sort(squared_distances)[:, 1 : neighbours + 1]
+
+
+def krum_scores(squared_distances: Floats, f: int) -> Floats:
+    """The sum of each row's `nearest_distances`."""
+    blocks = (squared_distances[rows] for rows in row_blocks(len(squared_distances)))
+    return np.concatenate([nearest_distances(block, f).sum(axis=1) for block in blocks])
 
 
 class MultiKrum(Rule):

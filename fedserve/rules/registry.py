@@ -57,7 +57,7 @@ def make_rule(
     strict: bool = True,
     validator: Validator | None = None,
 ) -> Rule:
-    """Every rule accepts `f` and `PRE_STEPS`. `f` and `strict` reach constructors that name them."""
+    """Every rule accepts `f` and `PRE_STEPS`. `f` and `strict` reach those that name them."""
     if not isinstance(name, str):
         raise unknown_choice("rule", name, BUILT_IN)
     factory = plugins.load("rule", name, BUILT_IN)
