@@ -36,11 +36,13 @@ auto unlocked(Work work) {
 class BoundMatrix {
  public:
   BoundMatrix(const py::iterable& rows, const std::string& target, size_t threads,
-              std::vector<MappedFile> files)
-      : owners_(rows), files_(std::move(files)) {
+              std::vector<MappedFile> files, bool convert, std::optional<Doubles> centre, bool wide)
+      : owners_(rows), files_(std::move(files)), centre_(std::move(centre)) {
     if (owners_.empty() || !threads) throw py::value_error("a matrix needs a row and a thread");
-    matrix_ = {{}, py::len(owners_[0]), find_target(target), threads};
-    for (py::handle row : owners_) matrix_.rows.push_back(locate(row));
+    matrix_ = {{}, py::len(owners_[0]), find_target(target), threads, wide};
+    if (centre_ && size_t(centre_->size()) != matrix_.d)
+      throw py::value_error("the centre must be as long as a row");
+    for (py::handle row : owners_) matrix_.rows.push_back(convert ? describe(row) : locate(row));
   }
 
   std::uint32_t read() const {
@@ -51,11 +53,29 @@ class BoundMatrix {
     return unlocked([&] { return matrix_.first_non_finite(0); });
   }
 
+  std::vector<Vector> copy_rows() const {
+    std::vector<Vector> out = new_vectors(matrix_.rows.size());
+    const std::vector<float*> to = addresses(out);
+    unlocked([&] { matrix_.copy_rows(to); });
+    return out;
+  }
+
   Vector weighted_sum(const Doubles& weights) const {
     const double* each = one_per_row(weights);
     Vector out = new_vectors(1)[0];
     float* to = out.mutable_data();
     unlocked([&] { matrix_.weighted_sum(each, to); });
+    return out;
+  }
+
+  std::optional<std::vector<Vector>> means(const Doubles& weights, const py::object& centre) const {
+    if (weights.ndim() != 2 || size_t(weights.shape(1)) != matrix_.rows.size())
+      throw py::value_error("each mean must have one weight for each row");
+    const Row from = locate(centre);
+    std::vector<Vector> out = new_vectors(weights.shape(0));
+    const std::vector<float*> to = addresses(out);
+    const double* each = weights.data();
+    if (!unlocked([&] { return matrix_.means(each, from, to); })) return std::nullopt;
     return out;
   }
 
@@ -81,8 +101,7 @@ class BoundMatrix {
     std::vector<RankRange> ranges;
     for (auto [start, stop] : ranks) ranges.push_back({start, stop});
     std::vector<Vector> out = new_vectors(ranges.size() + (keep > 0) + weights.has_value());
-    std::vector<float*> to;
-    for (Vector& vector : out) to.push_back(vector.mutable_data());
+    const std::vector<float*> to = addresses(out);
     double* pairs = distances.is_none() ? nullptr : square(distances);
     unlocked([&] { matrix_.order_statistics(ranges, keep, each, to, pairs); });
     return out;
@@ -93,14 +112,45 @@ class BoundMatrix {
     return difference ? Product::kDifference : Product::kDot;
   }
 
-  Row locate(py::handle object) const {
-    if (!Vector::check_(object)) throw py::value_error("a row must be a contiguous float32 array");
+  static std::vector<float*> addresses(std::vector<Vector>& vectors) {
+    std::vector<float*> all;
+    for (Vector& vector : vectors) all.push_back(vector.mutable_data());
+    return all;
+  }
+
+  py::array vector_of_d(py::handle object) const {
     const auto array = py::reinterpret_borrow<py::array>(object);
-    if (array.ndim() != 1 || size_t(array.size()) != matrix_.d)
+    if (!py::isinstance<py::array>(object) || array.ndim() != 1 ||
+        size_t(array.size()) != matrix_.d)
       throw py::value_error("every row must be a vector of " + std::to_string(matrix_.d) +
                             " values");
+    return array;
+  }
+
+  // A row that is converted as it is read. bfloat16 comes as uint16.
+  Row describe(py::handle object) const {
+    const py::array array = vector_of_d(object);
+    const py::ssize_t step = matrix_.d > 1 ? array.strides(0) : array.itemsize();
+    const char type = array.dtype().char_();
+    Row row{array.data()};
+    row.format = type == 'e'   ? Format::kFloat16
+                 : type == 'H' ? Format::kBfloat16
+                 : type == 'd' ? Format::kFloat64
+                               : Format::kFloat32;
+    if (type == 'd' && centre_) row.centre = centre_->data();
+    if (type == 'f' && step > 0 && step % sizeof(float) == 0)
+      row.stride = step / sizeof(float);
+    else if (row.format == Format::kFloat32 || step != array.itemsize())
+      throw py::value_error(
+          "a row must be float32 in ascending order, or another float and contiguous");
+    return row;
+  }
+
+  Row locate(py::handle object) const {
+    if (!Vector::check_(object)) throw py::value_error("a row must be a contiguous float32 array");
+    const py::array array = vector_of_d(object);
     const auto address = reinterpret_cast<std::uintptr_t>(array.data());
-    Row row{static_cast<const float*>(array.data())};
+    Row row{array.data()};
     for (auto [start, bytes, file] : files_)
       if (address - start < bytes) row.file = file, row.file_offset = address - start;
     return row;
@@ -133,8 +183,25 @@ class BoundMatrix {
 
   py::tuple owners_;
   std::vector<MappedFile> files_;
+  std::optional<Doubles> centre_;
   Matrix matrix_;
 };
+
+py::array_t<std::uint16_t> to_halves(const Vector& vector, const std::string& target,
+                                     bool bfloat16) {
+  const size_t size = vector.size();
+  const Kernels* kernels = find_target(target);
+  py::array_t<std::uint16_t> room(round_up(size, kLine));
+  const Row row{vector.data()};
+  std::uint16_t* to = room.mutable_data();
+  unlocked([&] {
+    WindowReader(kernels, {row}, 1).for_each(0, size, [&](Window window, size_t column) {
+      kernels->to_halves(window.rows[0], bfloat16 ? Format::kBfloat16 : Format::kFloat16,
+                         window.columns, to + column);
+    });
+  });
+  return py::array_t<std::uint16_t>(size, to, room);
+}
 
 void translate(std::exception_ptr failure) {
   auto error = [](const char* name) { return py::module_::import("fedserve.errors").attr(name); };
@@ -162,12 +229,17 @@ PYBIND11_MODULE(_native, module) {
       }))
       .def("quantise", &BoundCodec::quantise, "step"_a, "count"_a, "remainder"_a)
       .def("decode", &BoundCodec::decode, "data"_a, "out"_a.noconvert());
+  module.def("to_halves", to_halves, "vector"_a, "target"_a, "bfloat16"_a);
   py::class_<BoundMatrix>(module, "Matrix")
-      .def(py::init<const py::iterable&, const std::string&, size_t, std::vector<MappedFile>>(),
-           "rows"_a, "target"_a, "threads"_a, "files"_a)
+      .def(py::init<const py::iterable&, const std::string&, size_t, std::vector<MappedFile>, bool,
+                    std::optional<Doubles>, bool>(),
+           "rows"_a, "target"_a, "threads"_a, "files"_a, "convert"_a = false,
+           "centre"_a = py::none(), "wide"_a = false)
+      .def("copy_rows", &BoundMatrix::copy_rows)
       .def("read", &BoundMatrix::read)
       .def("first_non_finite", &BoundMatrix::first_non_finite)
       .def("weighted_sum", &BoundMatrix::weighted_sum, "weights"_a)
+      .def("means", &BoundMatrix::means, "weights"_a, "centre"_a)
       .def("row_products", &BoundMatrix::row_products, "other"_a, "difference"_a)
       .def("pair_products", &BoundMatrix::pair_products, "difference"_a)
       .def("order_statistics", &BoundMatrix::order_statistics, "ranges"_a, "keep"_a, "weights"_a,

@@ -1,6 +1,8 @@
 #include "matrix.h"
 
 #include <cmath>
+#include <numeric>
+#include <random>
 #include <stdexcept>
 
 #include "parallel.h"
@@ -16,11 +18,12 @@ Chunks chunks_of(size_t n, size_t d) { return Chunks(d, kValuesPerThread / n, kM
 
 // Calls visit(window, its first column, its chunk) over all columns; make_visit runs per thread.
 template <class MakeVisit>
-void sweep(const Matrix& matrix, const std::vector<Row>& rows, Chunks chunks,
-           MakeVisit make_visit) {
+void sweep(const Matrix& matrix, const std::vector<Row>& rows, Chunks chunks, MakeVisit make_visit,
+           bool halves = false) {
   const size_t threads = matrix.threads_for(rows.size() * matrix.d);
   run_tasks(chunks.count, threads, [&] {
-    return [&, reader = WindowReader(rows, threads), visit = make_visit()](size_t chunk) mutable {
+    return [&, reader = WindowReader(matrix.kernels, rows, threads, SIZE_MAX, halves),
+            visit = make_visit()](size_t chunk) mutable {
       reader.for_each(chunks.begin(chunk), chunks.end(chunk),
                       [&](Window window, size_t column) { visit(window, column, chunk); });
     };
@@ -47,17 +50,29 @@ std::uint32_t Matrix::read() const {
 
 std::optional<size_t> Matrix::first_non_finite(size_t row) const {
   std::optional<size_t> found;
-  WindowReader({rows[row]}, 1).for_each(0, d, [&](Window window, size_t column) {
-    if (found || kernels->all_finite(window)) return;
-    const float* values = window.rows[0];
-    auto finite = [](float value) { return std::isfinite(value); };
-    found = column + (std::find_if_not(values, values + window.columns, finite) - values);
-  });
+  Row values_of = rows[row];
+  if (wide) values_of.format = Format::kFloat64;
+  WindowReader(kernels, {values_of}, 1)
+      .for_each(0, wide ? d / 2 : d, [&](Window window, size_t column) {
+        if (found || kernels->all_finite(window)) return;
+        const float* values = window.rows[0];
+        auto finite = [](float value) { return std::isfinite(value); };
+        found = column + (std::find_if_not(values, values + window.columns, finite) - values);
+      });
   return found;
 }
 
 void Matrix::require_finite(size_t row) const {
   if (first_non_finite(row)) throw NonFiniteRow{row};
+}
+
+void Matrix::copy_rows(const std::vector<float*>& out) const {
+  sweep(*this, rows, chunks_of(rows.size(), d), [&] {
+    return [&](Window window, size_t column, size_t) {
+      for (size_t i = 0; i < window.n; ++i)
+        std::copy_n(window.rows[i], window.columns, out[i] + column);
+    };
+  });
 }
 
 void Matrix::weighted_sum(const double* weights, float* out) const {
@@ -70,11 +85,33 @@ void Matrix::weighted_sum(const double* weights, float* out) const {
   std::atomic<bool> finite{true};
   sweep(*this, used, chunks_of(used.size(), d), [&] {
     return [&](Window window, size_t column, size_t) {
-      if (!kernels->weighted_sum(window, used_weights.data(), out + column)) finite = false;
+      const auto sum = wide ? kernels->wide_weighted_sum : kernels->weighted_sum;
+      if (!sum(window, used_weights.data(), out + column)) finite = false;
     };
   });
   for (size_t i = 0; !finite && i < rows.size(); ++i)
     if (weights[i] != 0) require_finite(i);
+}
+
+bool Matrix::means(const double* weights, Row centre, const std::vector<float*>& out) const {
+  const size_t n = rows.size(), count = out.size();
+  std::vector<float> packed(round_up(count, kMeansAtOnce) * n);
+  for (size_t k = 0; k < count; ++k)
+    for (size_t i = 0; i < n; ++i)
+      packed[(k / kMeansAtOnce * n + i) * kMeansAtOnce + k % kMeansAtOnce] = weights[k * n + i];
+  std::vector<Row> all = rows;
+  all.push_back(centre);
+
+  std::atomic<bool> finite{true};
+  sweep(*this, all, chunks_of(n, d), [&] {
+    return [&, scratch = Scratch(all.size() * kStrip), to = out](Window window, size_t column,
+                                                                 size_t) mutable {
+      for (size_t k = 0; k < count; ++k) to[k] = out[k] + column;
+      if (!kernels->means(window, {packed.data(), count, to.data()}, scratch.data()))
+        finite = false;
+    };
+  });
+  return finite;
 }
 
 void Matrix::row_products(std::optional<Row> other, Product product, double* out) const {
@@ -107,13 +144,29 @@ void Matrix::order_statistics(const std::vector<RankRange>& ranges, size_t keep,
   if (keep > n) throw std::invalid_argument("cannot keep more values than there are rows");
 
   const auto steps = plan_sort(n, keep ? std::vector<RankRange>{{0, n}} : ranges);
+  const size_t groups = keep || weights ? 0 : median_groups(n, ranges);
+  const auto half_steps = plan_sort(groups * kRowBlock, {{0, groups * kRowBlock}});
+  std::vector<size_t> order(n);
+  std::iota(order.begin(), order.end(), 0);
+  // A group must be a fair sample, whatever the order of the rows means.
+  if (groups) std::shuffle(order.begin(), order.end(), std::minstd_rand());
   std::atomic<bool> finite{true};
   auto make_sorter = [&]() -> Rider {
-    auto scratch = std::make_shared<Scratch>(n * kLine);
-    return [&, scratch, to = out](Window window, size_t column) mutable {
+    auto scratch = std::make_shared<Scratch>((n + 2 * kRowBlock) * kLine);
+    return [&, scratch, to = out, shuffled = std::vector<const float*>(n)](Window window,
+                                                                           size_t column) mutable {
+      for (size_t i = 0; i < n; ++i) shuffled[i] = window.rows[order[i]];
+      window.rows = shuffled.data();
       for (size_t i = 0; i < out.size(); ++i) to[i] = out[i] + column;
-      const OrderJob job{steps.data(), steps.size(), ranges.data(), ranges.size(),
-                         keep,         weights,      to.data()};
+      const OrderJob job{{steps.data(), steps.size()},
+                         ranges.data(),
+                         ranges.size(),
+                         keep,
+                         weights,
+                         to.data(),
+                         groups,
+                         {half_steps.data(), half_steps.size()},
+                         wide};
       if (!kernels->order_statistics(window, job, scratch->data())) finite = false;
     };
   };
@@ -121,9 +174,13 @@ void Matrix::order_statistics(const std::vector<RankRange>& ranges, size_t keep,
   if (distances && n <= kMostRowsWithRider)
     return pair_products(Product::kDifference, distances, make_sorter);
 
-  sweep(*this, rows, chunks_of(n, d), [&] {
-    return [sort = make_sorter()](Window window, size_t column, size_t) { sort(window, column); };
-  });
+  sweep(
+      *this, rows, chunks_of(n, d),
+      [&] {
+        return
+            [sort = make_sorter()](Window window, size_t column, size_t) { sort(window, column); };
+      },
+      kernels->sorts_halves && !weights);
   for (size_t i = 0; !finite && i < n; ++i) require_finite(i);
   if (distances) pair_products(Product::kDifference, distances);
 }

@@ -25,10 +25,17 @@ struct Matrix {
   size_t d;
   const Kernels* kernels;
   size_t threads;
+  // Each two floats of a row or a result are one float64, and d counts floats. Such a matrix
+  // serves only `weighted_sum` and the ranges of `order_statistics`.
+  bool wide = false;
 
   std::uint32_t read() const;
   std::optional<size_t> first_non_finite(size_t row) const;
+  void copy_rows(const std::vector<float*>& out) const;
   void weighted_sum(const double* weights, float* out) const;
+  // A weighted mean for each of `out`, with n weights each, summed in float32 as differences from
+  // `centre`. Says whether all came out finite, and throws for no row.
+  bool means(const double* weights, Row centre, const std::vector<float*>& out) const;
   // Each row's product with `other`, or without one its squared norm.
   void row_products(std::optional<Row> other, Product product, double* out) const;
   // `out` is n × n. Each thread's rider, if asked for, sees every column once, just before the

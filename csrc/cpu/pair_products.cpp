@@ -1,6 +1,7 @@
 // Gram matrix and pairwise distances. A task is a run of columns of one or two panels of rows.
 #include <cfenv>
 #include <cmath>
+#include <numeric>
 
 #include "matrix.h"
 #include "parallel.h"
@@ -8,71 +9,118 @@
 namespace fedserve {
 namespace {
 
-constexpr size_t kPanel = 128;            // rows; the tiles of two panels fit a second-level cache
-constexpr size_t kRiderValues = 1 << 16;  // in a window that a rider shares through the cache
-constexpr size_t kPartialSums = 1 << 19;  // doubles that the chunks' own results may take
+constexpr size_t kPanel = 192;                 // rows; a panel's tile fits a second-level cache
+constexpr size_t kRiderValues = 1 << 16;       // in a window that a rider shares through the cache
+constexpr size_t kPartialSums = 1 << 19;       // doubles that the chunks' own results may take
 constexpr double kUnderflowPerColumn = 1e-32;  // a million times what float32 can lose on a term
+constexpr size_t kFewestRowsToCentre = 48;
+// Of ‖a‖² + ‖b‖². A distance above this share is within 1e-4, even if every rounding adds up.
+constexpr double kLeastShare = 0.125;
 
 struct Span {
   size_t begin, end;
   size_t size() const { return end - begin; }
 };
 
+using Indices = std::vector<size_t>;
+
+// Distances among many rows are ‖a‖² + ‖b‖² − 2a·b about a common centre, which is half the
+// arithmetic. Pairs for which that cancels are done again from direct differences, and those that
+// leave float32's range in float64. Each choice rests on the pair alone, so equal rows still tie.
 class PairWorker {
  public:
   PairWorker(const Matrix& matrix, Product product, size_t threads, Rider rider)
       : matrix_(matrix),
+        n_(matrix.rows.size()),
         product_(product),
         threads_(threads),
         rider_(std::move(rider)),
-        scratch_(round_up(std::min(matrix.rows.size(), 2 * kPanel), kPairBlock) * kTile) {}
+        scratch_(round_up(std::min(n_, kPanel + 1), kPairBlock) * kTile) {}
 
   // Fills the pairs i ≤ j of the n × n `out` for i in `left` and j in `right`.
   void run(Span left, Span right, Span columns, double* out) {
-    const size_t n = matrix_.rows.size();
     std::feclearexcept(FE_UNDERFLOW);
-    in_float32(left, right, columns, out);
+    Indices rows(left.size());
+    std::iota(rows.begin(), rows.end(), left.begin);
+    if (right.begin != left.begin)
+      for (size_t j = right.begin; j < right.end; ++j) rows.push_back(j);
+    const size_t split = right.begin == left.begin ? 0 : left.size();
+    if (product_ == Product::kDifference && n_ >= kFewestRowsToCentre) {
+      centred_distances(rows, split, columns, out);
+    } else {
+      in_float32(rows, split, columns, false,
+                 [&](size_t i, size_t j, double sum) { out[rows[i] * n_ + rows[j]] = sum; });
+    }
     const double least = std::fetestexcept(FE_UNDERFLOW) ? kUnderflowPerColumn * columns.size() : 0;
 
-    // Only the pairs that left float32's range are done again, in float64.
     for (size_t i = left.begin; i < left.end; ++i) {
-      std::vector<size_t> others;
+      Indices others;
       for (size_t j = std::max(i + skips_diagonal(), right.begin); j < right.end; ++j)
-        if (!std::isfinite(out[i * n + j]) || std::abs(out[i * n + j]) < least) others.push_back(j);
-      if (!others.empty()) in_float64(i, others, columns, out + i * n);
+        if (!std::isfinite(out[i * n_ + j]) || std::abs(out[i * n_ + j]) < least)
+          others.push_back(j);
+      if (!others.empty()) in_float64(i, others, columns, out + i * n_);
     }
   }
 
  private:
   bool skips_diagonal() const { return product_ == Product::kDifference; }
 
-  void in_float32(Span left, Span right, Span columns, double* out) {
-    const bool same = left.begin == right.begin;
-    const auto all = matrix_.rows.begin();
-    std::vector<Row> rows(all + left.begin, all + left.end);
-    if (!same) rows.insert(rows.end(), all + right.begin, all + right.end);
-    sums_.assign(round_up(left.size(), kPairBlock) * round_up(right.size(), kPairBlock), 0.0);
-    const size_t widest = rider_ ? round_up(kRiderValues / rows.size(), kTile) : SIZE_MAX;
-    WindowReader reader(std::move(rows), threads_, widest);
+  void centred_distances(const Indices& rows, size_t split, Span columns, double* out) {
+    constexpr double kCancelled = -1;
+    std::vector<char> is_close(rows.size());
+    in_float32(rows, split, columns, true, [&](size_t i, size_t j, double product) {
+      const double norms = norms_[i] + norms_[j];
+      double distance = i == j ? 0 : norms - 2 * product;
+      if (i != j && distance < kLeastShare * norms)
+        distance = kCancelled, is_close[i] = is_close[j] = true;
+      out[rows[i] * n_ + rows[j]] = distance;
+    });
+
+    Indices close;
+    for (size_t i = 0; i < split; ++i)
+      if (is_close[i]) close.push_back(rows[i]);
+    while (close.size() % kPairBlock) close.push_back(close.back());
+    const size_t close_split = close.size();
+    for (size_t j = split; j < rows.size(); ++j)
+      if (is_close[j]) close.push_back(rows[j]);
+    if (close.empty()) return;
+    in_float32(close, close_split, columns, false, [&](size_t i, size_t j, double distance) {
+      double& pair = out[close[i] * n_ + close[j]];
+      if (pair == kCancelled) pair = distance;
+    });
+  }
+
+  // Calls take(i, j, sum) for the places i ≤ j in `indices` that are on either side of `split`.
+  template <class Take>
+  void in_float32(const Indices& indices, size_t split, Span columns, bool centred, Take take) {
+    const size_t count = indices.size(), left = split ? split : count;
+    std::vector<Row> rows;
+    for (size_t i : indices) rows.push_back(matrix_.rows[i]);
+    for (size_t k = 0; centred && k < kCentreRows; ++k)
+      rows.push_back(matrix_.rows[(2 * k + 1) * n_ / (2 * kCentreRows)]);
+    sums_.assign(round_up(left, kPairBlock) * round_up(count - split, kPairBlock), 0.0);
+    norms_.assign(round_up(count, kPairBlock), 0.0);
+    const PairJob job{split, product_, sums_.data(), centred ? norms_.data() : nullptr};
+    const size_t widest = rider_ ? round_up(kRiderValues / count, kTile) : SIZE_MAX;
+    WindowReader reader(matrix_.kernels, std::move(rows), threads_, widest);
     reader.for_each(columns.begin, columns.end, [&](Window window, size_t column) {
       if (rider_) rider_(window, column);
-      matrix_.kernels->pair_products(window, same ? 0 : left.size(), product_, sums_.data(),
-                                     scratch_.data());
+      matrix_.kernels->pair_products(window, job, scratch_.data());
     });
 
     const double* sum = sums_.data();
-    for (size_t top = left.begin; top < left.end; top += kPairBlock)
-      for (size_t side = same ? top : right.begin; side < right.end; side += kPairBlock)
+    for (size_t side = split; side < count; side += kPairBlock)
+      for (size_t top = 0; top < left && top <= side; top += kPairBlock)
         for (size_t i = top; i < top + kPairBlock; ++i)
           for (size_t j = side; j < side + kPairBlock; ++j, ++sum)
-            if (i <= j && j < right.end) out[i * matrix_.rows.size() + j] = *sum;
+            if (i <= j && j < count) take(i, j, *sum);
   }
 
-  void in_float64(size_t row, const std::vector<size_t>& others, Span columns, double* out) {
+  void in_float64(size_t row, const Indices& others, Span columns, double* out) {
     std::vector<Row> rows{matrix_.rows[row]};
     for (size_t other : others) rows.push_back(matrix_.rows[other]);
     sums_.assign(others.size(), 0.0);
-    WindowReader(std::move(rows), threads_)
+    WindowReader(matrix_.kernels, std::move(rows), threads_)
         .for_each(columns.begin, columns.end, [&](Window window, size_t) {
           matrix_.kernels->row_products({window.rows + 1, others.size(), window.columns},
                                         window.rows[0], product_, sums_.data());
@@ -81,11 +129,12 @@ class PairWorker {
   }
 
   const Matrix& matrix_;
+  size_t n_;
   Product product_;
   size_t threads_;
   Rider rider_;
   Scratch scratch_;
-  std::vector<double> sums_;
+  std::vector<double> sums_, norms_;
 };
 
 }  // namespace

@@ -19,9 +19,15 @@ inline float* next_line(float* from) {
 
 // A row that has spilled to disk is read from its file, so that it never becomes resident.
 struct Row {
-  const float* data;
+  const void* data;
   int file = -1;
   std::int64_t file_offset = 0;
+  Format format = Format::kFloat32;
+  size_t stride = 1;               // between the values of a float32 row
+  const double* centre = nullptr;  // taken off a float64 row before it is rounded
+
+  bool is_converted() const { return format != Format::kFloat32 || stride != 1; }
+  bool is_staged() const { return file >= 0 || is_converted(); }
 };
 
 // Uninitialised floats that start on a cache line and have room to end on one. Aligned here
@@ -35,12 +41,13 @@ class Scratch {
   std::unique_ptr<float[]> room_;
 };
 
-// One thread's view of some rows as windows. Rows in memory are used in place. Spilled rows are
-// staged in a bounded buffer, and so is a last partial line, padded with zeros.
+// One thread's view of some rows as windows. Contiguous float32 rows in memory are used in place.
+// Others are staged in a bounded buffer, and so is a last partial line, padded with zeros.
 class WindowReader {
  public:
-  // `widest` is a whole number of tiles.
-  WindowReader(std::vector<Row> rows, size_t threads, size_t widest = SIZE_MAX);
+  // `widest` is a whole number of tiles. With `halves`, rows of one half type stay in place.
+  WindowReader(const Kernels* kernels, std::vector<Row> rows, size_t threads,
+               size_t widest = SIZE_MAX, bool halves = false);
 
   // Calls visit(window, its first column) over [begin, end). Windows break only at whole tiles
   // from `begin` and before a partial line, so sums do not depend on where the rows live.
@@ -49,19 +56,22 @@ class WindowReader {
     const size_t whole = end - (end - begin) % kLine;
     while (begin < whole) {
       const size_t columns = whole - begin < width_ ? whole - begin : width_;
-      visit(open(begin, columns), begin);
+      visit(open(begin, columns, begin + columns == whole), begin);
       begin += columns;
     }
     if (whole < end) visit(open_padded(whole, end - whole), whole);
   }
 
  private:
-  Window open(size_t begin, size_t columns);
+  Window open(size_t begin, size_t columns, bool is_last);
   Window open_padded(size_t begin, size_t columns);
+  void stage(const Row& row, size_t begin, size_t columns, float* to) const;
 
+  const Kernels* kernels_;
   std::vector<Row> rows_;
   std::vector<const float*> pointers_;
-  size_t spilled_, width_;
+  Format format_;
+  size_t staged_, width_;
   Scratch staging_;
 };
 

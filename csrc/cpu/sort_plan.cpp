@@ -84,4 +84,12 @@ std::vector<SortStep> plan_sort(size_t n, const std::vector<RankRange>& wanted) 
   return runs;
 }
 
+size_t median_groups(size_t n, const std::vector<RankRange>& wanted) {
+  const bool is_median =
+      wanted.size() == 1 && wanted[0].start == (n - 1) / 2 && wanted[0].stop == n / 2 + 1;
+  // Fewer rows have nothing to drop. Among more, some group too often drops the median.
+  if (!is_median || n <= 2 * kRowBlock || n > 16384) return 0;
+  return (n + 4 * kRowBlock - 1) / (4 * kRowBlock);
+}
+
 }  // namespace fedserve

@@ -44,11 +44,11 @@ class UpdateMatrix(ABC):
     Results are cached and shared between rules: never write to one.
     """
 
-    def __init__(self, backend: Backend, rows: Sequence[Vector]) -> None:
+    def __init__(self, backend: Backend, rows: Sequence[Vector], d: int | None = None) -> None:
         self.backend = backend
         self.rows = rows
         self.n = len(rows)
-        self.d = len(rows[0])
+        self.d = len(rows[0]) if d is None else d
         self._trimmed_means: dict[int, Vector] = {}
         self._weighted_sums: dict[bytes, Vector] = {}
 

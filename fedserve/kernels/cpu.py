@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError, DeviceError, unknown_choice
-from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector
+from fedserve.kernels.base import Backend, Floats, Indices, Mask, UpdateMatrix, Vector
 from fedserve.kernels.cpu_store import CpuRowStore, SpillFile
 
 try:
@@ -23,6 +23,8 @@ except ImportError as error:
         f"fedserve's compiled kernels are missing ({error}): this install can only run clients. "
         "To aggregate, reinstall fedserve with a C++ compiler and without -Cwheel.cmake=false"
     ) from error
+
+_MEANS_ONE_BY_ONE = 4
 
 
 @cache
@@ -38,9 +40,15 @@ def available_cores() -> int:
 
 
 class CpuMatrix(UpdateMatrix):
+    backend: CpuBackend
+
     def __init__(self, backend: CpuBackend, rows: Sequence[Vector]) -> None:
         self._kernels = backend.bind(rows)
         super().__init__(backend, rows)
+
+    def _joined(self, indices: Indices, vector: Vector) -> CpuMatrix:
+        """The given rows and one more."""
+        return self.backend.matrix([*(self.rows[index] for index in indices), vector])
 
     def read(self) -> int:
         """Reads every value once and returns their bitwise OR: the floor under any primitive."""
@@ -56,6 +64,20 @@ class CpuMatrix(UpdateMatrix):
         if keep < 1:
             raise ValueError("at least one value must be kept")
         return self._kernels.order_statistics([], keep, None)[0]
+
+    def means_of(self, groups: Mask) -> list[Vector]:
+        sizes = groups.sum(axis=1, keepdims=True)
+        if len(groups) <= _MEANS_ONE_BY_ONE or 2 * sizes.min() <= self.n:
+            return super().means_of(groups)
+        # Many means share a pass, in float32, with the rows that all of them include as one row.
+        common = groups.all(axis=0)
+        shared = int(common.sum())
+        others = np.flatnonzero(groups.any(axis=0) & ~common)
+        matrix = self._joined(others, self._weighted_sum(np.where(common, 1 / max(1, shared), 0)))
+        counts = np.column_stack([groups[:, others], np.full(len(groups), shared)])
+        # The median lies among the values of any majority, so differences from it keep their
+        # precision however large the rows' common part is.
+        return matrix._kernels.means(counts / sizes, self.median()) or super().means_of(groups)
 
     def _squared_distances(self) -> Floats:
         return self._kernels.pair_products(difference=True)
@@ -106,9 +128,9 @@ class CpuBackend(Backend):
     def describe(self) -> str:
         return f"cpu: {self.target} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def bind(self, rows: Sequence[Vector]) -> _native.Matrix:
+    def bind(self, rows: Sequence[Vector], **form: Any) -> _native.Matrix:
         files = [spill.location for link in self._spill_files if (spill := link()) is not None]
-        return _native.Matrix(rows, self.target, self.threads, files)
+        return _native.Matrix(rows, self.target, self.threads, files, **form)
 
     def matrix(self, rows: Sequence[Vector] | Any) -> CpuMatrix:
         return CpuMatrix(self, list(rows))
@@ -123,6 +145,10 @@ class CpuBackend(Backend):
 
     def first_non_finite(self, vector: Vector) -> int | None:
         return self.bind([vector]).first_non_finite()
+
+    def to_halves(self, vector: Vector, bfloat16: bool) -> NDArray[np.uint16]:
+        """The bits of the nearest float16 or bfloat16 values."""
+        return _native.to_halves(vector, self.target, bfloat16)
 
     def from_host(self, array: NDArray[np.float32]) -> Vector:
         return np.asarray(array, np.float32)

@@ -14,32 +14,19 @@ from typing import Any, cast
 import numpy as np
 
 from fedserve.errors import ConfigError, NonFiniteRow
-from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector
+from fedserve.kernels.base import Backend, Floats, Mask, UpdateMatrix, Vector
 
-_CACHED_COLUMNS = 1 << 14
 _FARTHEST_CENTRE = 1e30  # from which no float32 value is more than float32's range away
 
 
-class Float64Backend:
-    """A back end's arithmetic, on float64 vectors. It serves `aggregate`, and stores no rows."""
-
-    def __init__(self, narrow: Backend) -> None:
-        self.narrow, self.name, self.xp = narrow, narrow.name, narrow.xp
-        self.to_host, self.to_torch = narrow.to_host, narrow.to_torch
-
-    def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
-        wide = [row.astype(np.float64, copy=False) for row in rows]
-        return _Float64Matrix(cast(Backend, self), self.narrow, wide)
-
-    def from_host(self, array: Any) -> Vector:
-        return self.xp.asarray(array)
-
-    def first_non_finite(self, vector: Vector) -> int | None:
-        finite = self.xp.isfinite(vector)
-        return None if finite.all() else int(self.to_host(finite).argmin())
+def guarded(centre: Vector) -> Vector:
+    """The centre, with zero wherever a row's difference from it could overflow."""
+    if centre.min() > -_FARTHEST_CENTRE and centre.max() < _FARTHEST_CENTRE:
+        return centre
+    return centre * (abs(centre) < _FARTHEST_CENTRE)
 
 
-class _Float64Matrix(UpdateMatrix):
+class Float64Matrix(UpdateMatrix):
     def __init__(self, backend: Backend, narrow: Backend, rows: Sequence[Vector]) -> None:
         super().__init__(backend, rows)
         self._narrow = narrow
@@ -73,7 +60,7 @@ class _Float64Matrix(UpdateMatrix):
         with self._naming_bad_rows():
             rows = self._rounded_rows()
             centre = self._narrow.matrix(rows).median()
-        centre = (centre * (abs(centre) < _FARTHEST_CENTRE)).astype(np.float64)
+        centre = guarded(centre).astype(np.float64)
         for target, row in zip(rows, self.rows, strict=True):
             np.subtract(row, centre, out=target, casting="same_kind")
         return centre, self._narrow.matrix(rows)
@@ -90,6 +77,12 @@ class _Float64Matrix(UpdateMatrix):
         centre, residuals = self._centred
         return centre + residuals.mean_around_median(keep)
 
+    def means_of(self, groups: Mask) -> list[Vector]:
+        if 2 * groups.sum(axis=1).min() <= self.n:  # the median may lie far from such a group
+            return super().means_of(groups)
+        centre, residuals = self._centred
+        return [centre + mean for mean in residuals.means_of(groups)]
+
     def _squared_distances(self) -> Floats:
         return self._centred[1].squared_distances
 
@@ -103,13 +96,9 @@ class _Float64Matrix(UpdateMatrix):
 
     def _weighted_sum(self, weights: Floats) -> Vector:
         total = self.backend.xp.zeros(self.d, np.float64)
-        used = [(row, float(w)) for row, w in zip(self.rows, weights, strict=True) if w]
-        width = _CACHED_COLUMNS if self.backend.name == "cpu" else self.d
         with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, self.d, width):
-                part = total[start : start + width]
-                for row, weight in used:
-                    part += row[start : start + width] * weight
+            for row in np.flatnonzero(weights).tolist():
+                total += self.rows[row] * float(weights[row])
         if self.backend.first_non_finite(total) is not None:
             _ = self.squared_norms  # raises for the row at fault
         return total
@@ -120,3 +109,24 @@ class _Float64Matrix(UpdateMatrix):
         centre, residuals = self._centred
         means = [centre + mean for mean in residuals._sorted_means(ranges, None)[0]]
         return means, None if weights is None else self._weighted_sum(weights)
+
+
+class Float64Backend:
+    """A back end's arithmetic, on float64 vectors. It serves `aggregate`, and stores no rows."""
+
+    matrix_type = Float64Matrix
+
+    def __init__(self, narrow: Backend) -> None:
+        self.narrow, self.name, self.xp = narrow, narrow.name, narrow.xp
+        self.to_host, self.to_torch = narrow.to_host, narrow.to_torch
+
+    def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
+        wide = [row.astype(np.float64, copy=False) for row in rows]
+        return self.matrix_type(cast(Backend, self), self.narrow, wide)
+
+    def from_host(self, array: Any) -> Vector:
+        return self.xp.asarray(array)
+
+    def first_non_finite(self, vector: Vector) -> int | None:
+        finite = self.xp.isfinite(vector)
+        return None if finite.all() else int(self.to_host(finite).argmin())

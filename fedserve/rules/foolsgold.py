@@ -47,13 +47,12 @@ def _extended(history: NDArray[np.float32] | None, row: NDArray[np.float32]) -> 
     except FloatingPointError:  # huge updates saturate, or their sender could stop the run
         with np.errstate(over="ignore"):
             total = history + row
-        return np.clip(total, -_LARGEST, _LARGEST, out=total, where=np.isfinite(row))
+        return np.clip(total, -_LARGEST, _LARGEST, out=total)
 
 
 class FoolsGold(Rule):
     name = "foolsgold"
     matrix_copies = 2
-    reads_every_row = True
     remembers_clients = True
 
     def __init__(self, *, divide_by_n: bool = False) -> None:
@@ -62,15 +61,13 @@ class FoolsGold(Rule):
     def _gram_of_histories(self, updates: UpdateMatrix, context: RoundContext) -> Floats:
         if context.stands_alone:
             return updates.gram
-        backend, keys = updates.backend, [f"{self.name}/{each}" for each in context.client_ids]
-        histories = {
-            key: _extended(context.vectors.get(key), backend.to_host(row))
-            for key, row in zip(keys, updates.rows, strict=True)
-        }
-        gram = backend.matrix([*map(backend.from_host, histories.values())]).gram
-        for key, history in histories.items():  # only now are they known to be finite
+        backend, histories = updates.backend, []
+        for client_id, row in zip(context.client_ids, updates.rows, strict=True):
+            key = f"{self.name}/{client_id}"
+            history = _extended(context.vectors.get(key), backend.to_host(row))
             context.vectors[key] = history
-        return gram
+            histories.append(backend.from_host(history))
+        return backend.matrix(histories).gram
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         weights, likeness = foolsgold_weights(self._gram_of_histories(updates, context))

@@ -126,7 +126,8 @@ def _row(tensors: Sequence[Any], wide: bool) -> Any:
     parts = [real_values(as_numpy(tensor)).reshape(-1) for tensor in tensors]
     dtype = np.float64 if wide else np.float32
     if len(parts) == 1:
-        return parts[0].astype(dtype, copy=False)
+        is_half = not wide and parts[0].itemsize == 2 and dtype_name(parts[0]) not in INTEGER_DTYPES
+        return parts[0] if is_half else parts[0].astype(dtype, copy=False)
     return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 

@@ -172,6 +172,16 @@ class Conformance:
                 PRIMITIVES[primitive](backend, on(backend, rows))
             assert raised.value.row == row
 
+    @pytest.mark.parametrize(
+        "name", ["normal", "nearly identical", "a row of 3e38", "all near the largest"]
+    )
+    @pytest.mark.parametrize("size", [2, 10])
+    def test_means_of_groups(self, backend, name, size):
+        rows = make_rows(name, 13, 150)
+        groups = np.random.default_rng(0).permuted(np.tile(np.arange(13) < size, (8, 1)), axis=1)
+        for group, mean in zip(groups, on(backend, rows).means_of(groups), strict=True):
+            reference.check_mean(backend.to_host(mean), rows[group].astype(np.float64))
+
     def test_rows_of_weight_zero_are_not_read(self, backend):
         matrix = on(backend, [[1, 2], [np.nan, np.inf], [3, 4]])
         assert backend.to_host(matrix.weighted_sum([1, 0, 2])).tolist() == [7, 10]

@@ -4,7 +4,7 @@ import pytest
 from fedserve.errors import ConfigError, NonFiniteRow
 from fedserve.kernels.cpu import CpuBackend, available_targets
 from tests.kernels.conformance import PRIMITIVES, Conformance, assert_same_bits, check_pairs
-from tests.kernels.inputs import make_rows
+from tests.kernels.inputs import INPUTS, make_rows
 from tests.kernels.processes import run_python
 
 
@@ -32,9 +32,30 @@ def test_threads_agree_on_the_first_non_finite_row(primitive):
         PRIMITIVES[primitive](backend, backend.matrix(rows))
 
 
-@pytest.mark.parametrize("name", ["a row of 3e38", "tiny", "two clusters"])
+@pytest.mark.parametrize("name", INPUTS)
 def test_pairs_across_panels_of_rows(backend, name):
-    check_pairs(backend, make_rows(name, 262, 40))
+    check_pairs(backend, make_rows(name, 203, 40))
+
+
+def test_distances_hold_at_every_degree_of_cancellation(backend):
+    """Equal values along a row make every rounding error point the same way."""
+    values = np.concatenate([np.zeros(40), 1.1 + np.geomspace(1e-6, 3, 39)], dtype=np.float32)
+    check_pairs(backend, values[:, None].repeat(1024, axis=1))
+
+
+def test_identical_rows_tie_exactly_in_any_panel(backend):
+    rows = make_rows("normal", 400, 600)
+    rows[::7] = 9 * rows[1] + 1e-3 * rows[::7]
+    rows[[200, 399]], rows[[201, 398]] = rows[0], rows[2]
+    distances = backend.matrix(rows).squared_distances
+    np.testing.assert_array_equal(distances[[200, 399, 201, 398]], distances[[0, 0, 2, 2]])
+
+
+def test_the_median_is_exact_in_the_rare_columns_where_a_group_drops_it():
+    n, d = 1024, 16_000
+    rows = np.tile(np.arange(n, dtype=np.float32), (d, 1))
+    rows = np.random.default_rng(n).permuted(rows, axis=1).T.copy()
+    assert (CpuBackend().matrix(rows).median() == (n - 1) / 2).all()
 
 
 def test_networks_sort_every_input_of_zeros_and_ones(backend):

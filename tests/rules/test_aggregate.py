@@ -83,6 +83,14 @@ def test_float64_agrees_with_float32_and_names_bad_rows(rule):
         aggregate(rows, rule)
 
 
+@pytest.mark.parametrize("params", [{}, {"arc": True, "nnm": True}])
+@pytest.mark.parametrize("rule", RULES)
+def test_halves_and_column_major_rows_give_what_a_float32_copy_does(rule, params):
+    for rows in ROWS.astype(np.float16), ROWS.astype(ml_dtypes.bfloat16), np.asfortranarray(ROWS):
+        expected = aggregate(rows.astype(np.float32, order="C"), rule, **params).astype(rows.dtype)
+        assert aggregate(rows, rule, **params).tobytes() == expected.tobytes()
+
+
 def test_the_default_f_is_never_zero():
     rows = [[1], [1], [1], [1000]]
     assert aggregate(rows, "trimmed-mean").tolist() == [1]

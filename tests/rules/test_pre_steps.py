@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from bench.machine import installed_version
+from bench.peers import byzfl_modules
 from fedserve.rules.aggregate import aggregate, explain
 from tests.rules import definitions
 from tests.rules.definitions import DEFINITIONS
@@ -45,6 +47,18 @@ def test_bucketing_hands_the_rule_the_means_of_groups(rule, size, sizes):
     assert_allclose(outcome.update, DEFINITIONS[rule](means, 1), atol=1e-5)
     if outcome.weights is not None:
         assert_allclose(outcome.weights @ rows, outcome.update, atol=1e-5)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("n", "f"), [(7, 1), (11, 3), (21, 10)])
+def test_byzfl_agrees(n, f):
+    if not installed_version("byzfl"):
+        pytest.skip("ByzFL is not installed")
+    rules, steps = byzfl_modules()
+    rows = uneven(n)
+    expected = steps.ARC(f)(rows.copy()).mean(axis=0)
+    assert_allclose(aggregate(rows, "fedavg", f=f, arc=True), expected, atol=1e-5)
+    assert_allclose(aggregate(rows, "mean-around-median", f=f), rules.Meamed(f)(rows), atol=1e-5)
 
 
 def test_groups_change_with_the_round_and_nothing_else():

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fedserve.rules.aggregate import aggregate, explain
 from fedserve.rules.bulyan import repeated_krum
+from fedserve.rules.krum import krum_scores
+from tests.kernels.inputs import make_rows
 from tests.rules import definitions
 from tests.rules.definitions import DEFINITIONS
 
@@ -47,6 +49,24 @@ def test_krum_reports_scores_and_its_choice():
 def test_bulyan_rescores_after_each_pick():
     distances = ((WORKED[:, None] - WORKED) ** 2).sum(axis=2)
     assert repeated_krum(distances, 1, 5) == [5, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["normal", "ties", "colluders", "mixed scales", "constant"])
+def test_bulyan_picks_what_scoring_every_row_again_would(name):
+    rows = make_rows(name, 43, 6).astype(float)
+    distances, left = np.square(rows[:, None] - rows).sum(axis=2), list(range(43))
+    picks = [left.pop(krum_scores(distances[np.ix_(left, left)], 7).argmin()) for _ in range(43)]
+    assert repeated_krum(distances, 7, 43) == picks
+
+
+@pytest.mark.parametrize("scale", [1, 1e3, 1e6, 1e30])
+@pytest.mark.parametrize("n", [5, 10, 131])
+def test_geometric_median_balances_the_pulls_however_far_a_row_is(n, scale):
+    rows = gaussian(n, 300)
+    rows[0] *= scale
+    offsets = rows.astype(float) - aggregate(rows, "geometric-median")
+    pulls = offsets / np.linalg.norm(offsets, axis=1, keepdims=True)
+    assert np.linalg.norm(pulls.mean(axis=0)) < 1e-5
 
 
 @pytest.mark.parametrize("rule", DEFINITIONS)

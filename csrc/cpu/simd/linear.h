@@ -92,6 +92,28 @@ bool weighted_sum(Window window, const double* weights, float* out) {
   return weigh_blocks(window, weights, out, std::make_index_sequence<kRowBlock>{});
 }
 
+bool wide_weighted_sum(Window window, const double* weights, float* out) {
+  constexpr size_t kWidth = 4096;
+  FiniteCheck check;
+  for (size_t begin = 0; begin < window.columns; begin += kWidth) {
+    const size_t vectors = smaller(kWidth, window.columns - begin) / kLanes;
+    Doubles sums[kWidth / kLanes] = {};
+    in_groups<8>(0, window.n, [&](size_t first, auto size) {
+      constexpr size_t count = size;
+      for (size_t v = 0, column = begin; v < vectors; ++v, column += kLanes) {
+        UNROLL for (size_t i = 0; i < count; ++i) {
+          prefetch(window.rows[first + i], column + columns_ahead(count));
+          sums[v] += load<Doubles>(window.rows[first + i] + column) * weights[first + i];
+        }
+      }
+    });
+    for (size_t v = 0; v < vectors; ++v)
+      check.add(sums[v]), emit(out + begin + v * kLanes, sums[v]);
+  }
+  finish_emitting();
+  return check.passed();
+}
+
 template <class Term>
 INLINE void add_row_terms(Window window, const float* other, double* sums, Term term) {
   in_groups<kRegisters / 4>(0, window.n, [&](size_t first, auto size) {

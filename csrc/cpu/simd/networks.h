@@ -54,13 +54,14 @@ struct Network {
   }
 };
 
-enum class Task { kSort, kMerge, kClean };
+enum class Task { kSort, kMerge, kClean, kMergeBlock };
 
 constexpr Network make_network(Task task, size_t count) {
   Network network;
   if (task == Task::kSort) network.sort(0, kRowBlock, count);
   if (task == Task::kMerge) network.merge(0, kMergeRadix, count);
   if (task == Task::kClean) network.clean(kMergeRadix, count);
+  if (task == Task::kMergeBlock) network.merge(0, kRowBlock, count);
   return network.in_layers();
 }
 
@@ -71,23 +72,55 @@ constexpr Network kNetwork = make_network(What, Count);
 // before +0, and carry NaN to the ends instead of losing it.
 INLINE Ints flip_negative(Ints bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
+INLINE Floats value(Ints key) { return (Floats)flip_negative(key); }
+
+// Float64 values are their own keys, since few targets have a minimum of 64-bit integers.
+INLINE Doubles value(Doubles key) { return key; }
+
+template <class Key>
+INLINE Key lower(Key a, Key b) {
+  return a < b ? a : b;
+}
+
+template <class Key>
+INLINE Key higher(Key a, Key b) {
+  return a > b ? a : b;
+}
+
+INLINE void exchange(Doubles& a, Doubles& b) {
+  const Doubles low = lower(a, b);
+  b = higher(a, b);
+  a = low;
+}
+
 INLINE void exchange(Ints& a, Ints& b) {
-  const Ints low = a < b ? a : b;
+  const Ints low = lower(a, b);
 #if defined(FEDSERVE_XOR_MAXIMUM)
   // a ^ b ^ low. Intel has one port for 512-bit minimum and maximum but two for logic; on AMD,
   // which has more for both, the longer chain only costs time.
   b = (Ints)_mm512_ternarylogic_epi32((__m512i)b, (__m512i)a, (__m512i)low, 0x96);
 #else
-  b = a > b ? a : b;
+  b = higher(a, b);
 #endif
   a = low;
 }
 
-template <Task What, size_t Count>
-INLINE void apply_network(Ints (&keys)[Count]) {
+// Calls tick(0) to tick(Count − 1) at even intervals: prefetches in a burst would stall.
+template <Task What, class Key, size_t Count, class Tick>
+INLINE void apply_network(Key (&keys)[Count], Tick tick) {
   constexpr const Network& network = kNetwork<What, Count>;
-  _Pragma("GCC unroll 192") for (size_t i = 0; i != network.size; ++i)
-      exchange(keys[network.low[i]], keys[network.high[i]]);
+  constexpr size_t kSize = network.size;
+  tick(0);
+  _Pragma("GCC unroll 192") for (size_t i = 0; i != kSize; ++i) {
+    exchange(keys[network.low[i]], keys[network.high[i]]);
+    const size_t due = (i + 1) * (Count - 1) / kSize;
+    if (due != i * (Count - 1) / kSize) tick(due);
+  }
+}
+
+template <Task What, class Key, size_t Count>
+INLINE void apply_network(Key (&keys)[Count]) {
+  apply_network<What>(keys, [](size_t) {});
 }
 
 }  // namespace

@@ -2,48 +2,10 @@
 // current columns ends up in slot r of the scratch space.
 #pragma once
 
-#include "order_few.h"
+#include "order_median.h"
 
 namespace fedserve {
 namespace {
-
-template <size_t Count>
-void sort_block(const float* const* rows, size_t column, size_t ahead, Ints* slots,
-                Extremes& extremes) {
-  Ints keys[Count];
-  load_sorted(rows, column, ahead, keys, extremes);
-  UNROLL for (size_t i = 0; i < Count; ++i)
-    slots[i] = keys[i];
-}
-
-template <Task What, size_t Count>
-void run_step(const SortStep& shared_step, Ints* slots) {
-  constexpr size_t kHalf = kMergeRadix / 2;
-  const SortStep step = shared_step;
-  for (std::ptrdiff_t repeat = 0; repeat < step.repeats; ++repeat) {
-    Ints* first = slots + step.first + repeat * step.first_shift;
-    Ints* second = slots + step.second + repeat * step.second_shift;
-    first = opaque(first), second = opaque(second);
-    auto slot = [&](size_t i) -> Ints& {
-      Ints* half = i < kHalf ? first : second;
-      return half[i % kHalf * step.stride];
-    };
-    Ints keys[Count];
-    UNROLL for (size_t i = 0; i < Count; ++i)
-      keys[i] = load_once<Ints>(&slot(i));
-    apply_network<What>(keys);
-    UNROLL for (size_t i = 0; i < Count; ++i)
-      slot(i) = keys[i];
-  }
-}
-
-template <size_t... I>
-INLINE void merge_blocks(const OrderJob& job, Ints* slots, std::index_sequence<I...>) {
-  static constexpr decltype(&run_step<Task::kMerge, 1>) kRun[][kMergeRadix] = {
-      {run_step<Task::kMerge, I + 1>...}, {run_step<Task::kClean, I + 1>...}};
-  for (const SortStep* step = job.steps; step != job.steps + job.step_count; ++step)
-    kRun[step->kind][step->count - 1](*step, slots);
-}
 
 INLINE Floats mean_of_ranks(const Ints* sorted, RankRange range) {
   const Ints *low = sorted + range.start, *high = sorted + range.stop - 1;
@@ -55,14 +17,21 @@ INLINE Floats mean_of_ranks(const Ints* sorted, RankRange range) {
   return narrow(sum * (2.0 / std::ptrdiff_t(range.stop - range.start)));
 }
 
+INLINE Doubles mean_of_ranks(const Doubles* sorted, RankRange range) {
+  const Doubles middle = sorted[(range.start + range.stop) / 2];
+  Doubles offsets{};  // from the middle, so that equal values stay exact
+  for (size_t rank = range.start; rank < range.stop; ++rank) offsets += sorted[rank] - middle;
+  return middle + offsets * (1.0 / std::ptrdiff_t(range.stop - range.start));
+}
+
 // The nearest values are adjacent ranks. They start one rank later for each value that is farther
 // from the median than the one `keep` ranks above it.
 Floats mean_around_median(const Ints* sorted, size_t n, size_t keep) {
   auto at = [&](size_t rank) { return widen(value(sorted[rank])); };
-  const Wide lower = at((n - 1) / 2), upper = at(n / 2);
+  const Wide first_middle = at((n - 1) / 2), last_middle = at(n / 2);
   Wide start{}, sum{};
   for (size_t i = 0; i + keep < n; ++i) {
-    const Wide below = lower - at(i), above = at(i + keep) - upper;
+    const Wide below = first_middle - at(i), above = at(i + keep) - last_middle;
     start.low = below.low > above.low ? start.low + 1 : start.low;
     start.high = below.high > above.high ? start.high + 1 : start.high;
   }
@@ -75,36 +44,45 @@ Floats mean_around_median(const Ints* sorted, size_t n, size_t keep) {
   return narrow(sum * (1.0 / keep));
 }
 
-template <size_t... I>
-bool sort_in_blocks(Window window, const OrderJob& job, Ints* slots, std::index_sequence<I...>) {
-  static constexpr decltype(&sort_block<1>) kSort[] = {sort_block<I + 1>...};
-  const size_t n = window.n, ahead = columns_ahead(n);
-  Extremes extremes;
-  for (size_t column = 0; column < window.columns; column += kLanes) {
-    for (size_t first = 0; first < n; first += kRowBlock)
-      kSort[smaller(kRowBlock, n - first) - 1](window.rows + first, column, ahead, slots + first,
-                                               extremes);
-    merge_blocks(job, slots, std::make_index_sequence<kMergeRadix>{});
+INLINE Wide weigh_all(Window window, const double* weights, size_t column) {
+  Wide sum{};
+  size_t i = 0;
+  for (; i + kRowBlock <= window.n; i += kRowBlock)
+    sum = sum + weigh<kRowBlock, false>(window.rows + i, weights + i, column);
+  for (; i < window.n; ++i) sum = sum + weigh<1, false>(window.rows + i, weights + i, column);
+  return sum;
+}
 
+template <class Key>
+bool sort_in_blocks(Window window, const OrderJob& job, float* scratch) {
+  Key* slots = reinterpret_cast<Key*>(scratch);
+  const size_t n = window.n, blocks = (n + kRowBlock - 1) / kRowBlock;
+  BlockSorter<Key> sorter(window,
+                          job.groups ? MedianShortcut<Key>::calls(job) : blocks + job.plan.count);
+  MedianShortcut<Key> shortcut(job, n);
+  for (size_t column = 0; column < window.columns; column += kLanes) {
+    sorter.move_to(column);
     float* const* out = job.out;
+    if (Key middle[2]; job.groups && shortcut.find(sorter, slots, middle)) {
+      emit(*out + column, mean_of_ranks(middle, {0, 2 - n % 2}));
+      continue;
+    }
+    for (size_t first = 0; first < n; first += kRowBlock)
+      sorter.sort(first, smaller(kRowBlock, n - first), slots + first);
+    sorter.merge(job.plan, slots);
     for (size_t i = 0; i < job.range_count; ++i)
       emit(*out++ + column, mean_of_ranks(slots, job.ranges[i]));
-    if (job.keep) emit(*out++ + column, mean_around_median(slots, n, job.keep));
-    if (job.weights) {
-      Wide sum{};
-      size_t i = 0;
-      for (; i + kRowBlock <= n; i += kRowBlock)
-        sum = sum + weigh<kRowBlock, false>(window.rows + i, job.weights + i, column);
-      for (; i < n; ++i) sum = sum + weigh<1, false>(window.rows + i, job.weights + i, column);
-      emit(*out + column, sum);
+    if constexpr (!kIsWide<Key>) {
+      if (job.keep) emit(*out++ + column, mean_around_median(slots, n, job.keep));
+      if (job.weights) emit(*out + column, weigh_all(window, job.weights, column));
     }
   }
   finish_emitting();
-  return extremes.finite();
+  return sorter.saw_only_finite();
 }
 
 template <size_t... I>
-bool sort_any(Window window, const OrderJob& job, Ints* slots, std::index_sequence<I...> counts) {
+bool sort_any(Window window, const OrderJob& job, float* scratch, std::index_sequence<I...>) {
   static constexpr decltype(&trim_few<1>) kTrimFew[] = {trim_few<I + 1>...};
   float* by_trim[kRowBlock] = {};
   size_t least = window.n;
@@ -115,14 +93,14 @@ bool sort_any(Window window, const OrderJob& job, Ints* slots, std::index_sequen
     by_trim[range.start] = job.out[i];
     least = smaller(least, range.start);
   }
-  if (!few) return sort_in_blocks(window, job, slots, counts);
+  if (!few) return sort_in_blocks<Ints>(window, job, scratch);
   float* weighted = job.weights ? job.out[job.range_count] : nullptr;
   return kTrimFew[window.n - 1](window, by_trim, least, job.weights, weighted);
 }
 
 bool order_statistics(Window window, const OrderJob& job, float* scratch) {
-  return sort_any(window, job, reinterpret_cast<Ints*>(scratch),
-                  std::make_index_sequence<kRowBlock>{});
+  if (job.wide) return sort_in_blocks<Doubles>(window, job, scratch);
+  return sort_any(window, job, scratch, std::make_index_sequence<kRowBlock>{});
 }
 
 }  // namespace

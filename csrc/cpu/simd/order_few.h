@@ -1,23 +1,28 @@
 // Trimmed means of up to kRowBlock rows, which never leave the registers.
 #pragma once
 
+#include "convert.h"
 #include "linear.h"
 #include "networks.h"
 
 namespace fedserve {
 namespace {
 
-INLINE Floats value(Ints key) { return (Floats)flip_negative(key); }
+// With fewer registers, the choice of format would slow the sorting of float32.
+constexpr bool kSortsHalves = kLanes == 16;
+
+template <class Key>
+constexpr bool kIsWide = std::is_same_v<Key, Doubles>;
 
 // NaN and infinity sort to the ends, so the extremes of all keys show whether there were any.
 struct Extremes {
   Ints low{}, high{};
-  INLINE void add(Ints first, Ints last) {
-    low = first < low ? first : low;
-    high = last > high ? last : high;
-  }
+  FiniteCheck wide;
+  INLINE void add(Ints first, Ints last) { low = lower(first, low), high = higher(last, high); }
+  // A float64 key would be lost if it were NaN. Scaled, it overflows beyond float32's range.
+  INLINE void add(Doubles key) { wide.add(key * 0x1p896); }
   INLINE bool finite() const {
-    FiniteCheck check;
+    FiniteCheck check = wide;
     check.add(value(low));
     check.add(value(high));
     return check.passed();
@@ -25,18 +30,33 @@ struct Extremes {
 };
 
 // Opposite ranks are averaged in float32, which cannot overflow and halves what must be widened.
-INLINE Floats midpoint(Ints low, Ints high) { return value(low) * 0.5f + value(high) * 0.5f; }
+template <class Key>
+INLINE auto midpoint(Key low, Key high) {
+  return value(low) * 0.5f + value(high) * 0.5f;
+}
 
-template <size_t Count>
-INLINE void load_sorted(const float* const* rows, size_t column, size_t ahead, Ints (&keys)[Count],
-                        Extremes& extremes) {
-  rows = opaque(rows), column = opaque(column);
-  UNROLL for (size_t i = 0; i < Count; ++i) {
-    prefetch(rows[i], column + ahead);
-    keys[i] = flip_negative(load_once<Ints>(rows[i] + column));
+template <class Key, size_t Count>
+INLINE void load_sorted(const float* const* rows, Format format, size_t column, size_t ahead,
+                        Key (&keys)[Count], Extremes& extremes) {
+  rows = opaque(rows), column = opaque(floats_before(column, format));
+  if (!kSortsHalves || kIsWide<Key> || format == Format::kFloat32) {
+    UNROLL for (size_t i = 0; i < Count; ++i)
+      keys[i] = load_once<Key>(rows[i] + column);
+  } else if (format == Format::kFloat16) {
+    UNROLL for (size_t i = 0; i < Count; ++i)
+      keys[i] = (Key)load_float16(rows[i] + column);
+  } else {
+    UNROLL for (size_t i = 0; i < Count; ++i)
+      keys[i] = (Key)load_bfloat16(rows[i] + column);
   }
-  apply_network<Task::kSort>(keys);
-  extremes.add(keys[0], keys[Count - 1]);
+  UNROLL for (Key& key : keys) {
+    if constexpr (kIsWide<Key>)
+      extremes.add(key);
+    else
+      key = flip_negative(key);
+  }
+  apply_network<Task::kSort>(keys, [&](size_t i) { prefetch(opaque(rows)[i], column + ahead); });
+  if constexpr (!kIsWide<Key>) extremes.add(keys[0], keys[Count - 1]);
 }
 
 // A sum that starts at the median of N values and takes in the midpoints of opposite ranks.
@@ -67,7 +87,7 @@ bool trim_few(Window window, float* const* out, size_t least, const double* weig
   Extremes extremes;
   for (size_t column = 0; column < window.columns; column += kLanes) {
     Ints keys[N];
-    load_sorted(window.rows, column, columns_ahead(N), keys, extremes);
+    load_sorted(window.rows, window.format, column, columns_ahead(N), keys, extremes);
     out = opaque(out), least = opaque(least);
     const Floats median = N % 2 ? value(keys[kMedian]) : midpoint(keys[kMedian], keys[N / 2]);
     if (out[kMedian]) emit(out[kMedian] + column, median);

@@ -1,48 +1,58 @@
-// Products of every pair of rows. Distances come from direct differences, which cannot cancel.
+// Products of every pair of rows, or of their differences.
 #pragma once
 
-#include "vector.h"
+#include "networks.h"
 
 namespace fedserve {
 namespace {
 
 constexpr size_t kFewRows = 16;
+constexpr size_t kLongestBurst = 4;  // steps of a Lookahead
 constexpr size_t kBlockPairs = kPairBlock * kPairBlock;
 constexpr size_t kPackedBlock = kPairBlock * kTile / kLanes;  // vectors in one block's tile
-
-// Sums of adjacent lanes: a's in the lower half and b's in the upper.
-template <size_t... Lane>
-INLINE Floats fold(Floats a, Floats b, std::index_sequence<Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, 2 * Lane...) +
-         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
-#else
-  return __builtin_shuffle(a, b, Ints{2 * Lane...}) +
-         __builtin_shuffle(a, b, Ints{2 * Lane + 1 ...});
-#endif
-}
 
 // Lane i of the result is the sum of the lanes of vectors[i].
 template <size_t Count>
 INLINE Floats lane_totals(const Floats* vectors) {
-  if constexpr (Count == 1)
+  if constexpr (Count == 1) {
     return vectors[0];
-  else
-    return fold(lane_totals<Count / 2>(vectors), lane_totals<Count / 2>(vectors + Count / 2),
-                std::make_index_sequence<kLanes>{});
+  } else {
+    constexpr size_t kUnit = Count <= 4 ? 1 : 4, kSpan = Count <= 4 ? 4 : kLanes;
+    const Floats a = lane_totals<Count / 2>(vectors),
+                 b = lane_totals<Count / 2>(vectors + Count / 2);
+    return unzip<kUnit, kSpan, 0>(a, b) + unzip<kUnit, kSpan, 1>(a, b);
+  }
 }
 
-// Copies a tile so that each block of rows is one aligned stream. A short block repeats a row.
-INLINE void pack(Window window, size_t begin, size_t vectors, Floats* packed) {
-  for (size_t first = 0; first < window.n; first += kPairBlock, packed += kPackedBlock) {
-    const float* rows[kPairBlock];
-    UNROLL for (size_t i = 0; i < kPairBlock; ++i)
-      rows[i] = window.rows[smaller(first + i, window.n - 1)] + begin;
-    for (size_t v = 0; v < vectors; ++v) {
-      UNROLL for (size_t i = 0; i < kPairBlock; ++i)
-        packed[v * kPairBlock + i] = load(rows[i] + v * kLanes);
+// The median of a few rows, which no single outlier can move.
+INLINE void find_centre(const float* const* rows, size_t begin, size_t vectors, Floats* centre) {
+  for (size_t v = 0; v < vectors; ++v) {
+    Ints keys[kCentreRows];
+    UNROLL for (size_t i = 0; i < kCentreRows; ++i)
+      keys[i] = flip_negative(load<Ints>(rows[i] + begin + v * kLanes));
+    apply_network<Task::kSort>(keys);
+    centre[v] = value(keys[kCentreRows / 2]);
+  }
+}
+
+// Copies a block's tile into one aligned stream. A short block repeats a row.
+template <bool Centred>
+INLINE void pack(Window block, size_t begin, size_t vectors, Floats* packed, const Floats* centre,
+                 double* norms) {
+  const float* rows[kPairBlock];
+  Floats squares[kLanes] = {};
+  UNROLL for (size_t i = 0; i < kPairBlock; ++i)
+    rows[i] = block.rows[smaller(i, block.n - 1)] + begin;
+  for (size_t v = 0; v < vectors; ++v) {
+    UNROLL for (size_t i = 0; i < kPairBlock; ++i) {
+      Floats x = load(rows[i] + v * kLanes);
+      if (Centred) x -= centre[v], squares[i] += x * x;
+      packed[v * kPairBlock + i] = x;
     }
   }
+  const Floats totals = lane_totals<kLanes>(squares);
+  UNROLL for (size_t i = 0; i < kPairBlock; ++i)
+    if (Centred) norms[i] += totals[i];
 }
 
 // Adds the products of a's `Rows` rows with b's `Columns` rows. a(i, v) is vector v of row i, and
@@ -99,15 +109,17 @@ void add_few_pairs(Window window, double* sums) {
       };
     };
     auto idle = [](size_t) {};
-    double* to = sums;
-    for (size_t i = 0; i < last; i += kPairBlock, to += kBlockPairs) {
-      add_block<Kind, true, kPairBlock, kPairBlock>(block(i), block(i), vectors, to, fetch(i, 2));
-      to += kBlockPairs;
-      for (size_t j = i + kPairBlock; j < last; j += kPairBlock, to += kBlockPairs)
-        add_block<Kind, false, kPairBlock, kPairBlock>(block(i), block(j), vectors, to, idle);
-      add_block<Kind, false, kPairBlock, Last>(block(i), block(last), vectors, to, fetch(i + 2, 2));
+    auto to = [&](size_t i, size_t j) { return sums + j * (j + kPairBlock) / 2 + i * kPairBlock; };
+    for (size_t i = 0; i < last; i += kPairBlock) {
+      add_block<Kind, true, kPairBlock, kPairBlock>(block(i), block(i), vectors, to(i, i),
+                                                    fetch(i, 2));
+      for (size_t j = i + kPairBlock; j < last; j += kPairBlock)
+        add_block<Kind, false, kPairBlock, kPairBlock>(block(i), block(j), vectors, to(i, j), idle);
+      add_block<Kind, false, kPairBlock, Last>(block(i), block(last), vectors, to(i, last),
+                                               fetch(i + 2, 2));
     }
-    add_block<Kind, true, Last, Last>(block(last), block(last), vectors, to, fetch(last, Last));
+    add_block<Kind, true, Last, Last>(block(last), block(last), vectors, to(last, last),
+                                      fetch(last, Last));
   }
 }
 
@@ -116,45 +128,68 @@ struct PackedBlock {
   INLINE Floats operator()(size_t i, size_t v) const { return vectors[v * kPairBlock + i]; }
 };
 
-template <Product Kind>
-void add_pairs(Window window, size_t split, double* sums, Floats* packed) {
-  static constexpr decltype(&add_few_pairs<Kind, 1>) kFew[] = {
-      add_few_pairs<Kind, 1>, add_few_pairs<Kind, 2>, add_few_pairs<Kind, 3>,
-      add_few_pairs<Kind, 4>};
-  if (!split && window.n <= kFewRows) return kFew[(window.n - 1) % kPairBlock](window, sums);
-
-  const size_t blocks = (window.n + kPairBlock - 1) / kPairBlock;
-  const size_t left = split ? split / kPairBlock : blocks;
-  const size_t block_pairs = split ? left * (blocks - left) : blocks * (blocks + 1) / 2;
-  const size_t ticks = block_pairs * (kTile / kLanes);
-  const size_t steps = window.n * kTile / (Lookahead::kLines * kLine);
-  const size_t period = ticks > steps ? ticks / steps : 1;
-
+// Each block of columns of the result meets its rows straight after it is packed, while it is in
+// the first-level cache. Past the split, no block is needed again, so all share one place.
+template <Product Kind, bool Centred>
+void add_pairs(Window window, const PairJob& job, Floats* packed) {
+  const size_t n = window.n - Centred * kCentreRows, blocks = (n + kPairBlock - 1) / kPairBlock;
+  const size_t left = job.split ? job.split / kPairBlock : blocks;
+  const size_t block_pairs = job.split ? left * (blocks - left) : blocks * (blocks + 1) / 2;
+  // The rows up to the split are fetched a tile ahead, and those past it a block ahead.
+  const size_t early = job.split ? smaller(n, job.split + kPairBlock) : n;
+  constexpr size_t kStepsInRow = kTile / (Lookahead::kLines * kLine);
+  const size_t steps = early * kStepsInRow / block_pairs + 1;
+  const size_t block_steps = kPairBlock * kStepsInRow / left + 1;
+  Floats centre[kTile / kLanes];
   for (size_t begin = 0; begin < window.columns; begin += kTile) {
     const size_t vectors = smaller(kTile, window.columns - begin) / kLanes;
-    pack(window, begin, vectors, packed);
-    // The next tile's fetches are spread evenly over this one's inner loops.
-    auto tick = [=, ahead = Lookahead(window, begin + kTile, kTile),
-                 wait = size_t{1}](size_t) mutable {
-      if (!--wait) wait = period, ahead.step();
-    };
-    double* to = sums;
-    for (size_t i = 0; i < left; ++i) {
-      const PackedBlock a{packed + i * kPackedBlock};
-      if (!split) {
-        add_block<Kind, true, kPairBlock, kPairBlock>(a, a, vectors, to, tick);
+    if (Centred) find_centre(window.rows + n, begin, vectors, centre);
+    Lookahead ahead({window.rows, early, 0}, begin + kTile, kTile);
+    double* to = job.sums;
+    for (size_t j = 0; j < blocks; ++j) {
+      const size_t first = j * kPairBlock;
+      Floats* place = packed + smaller(j, left) * kPackedBlock;
+      pack<Centred>({window.rows + first, n - first, 0}, begin, vectors, place, centre,
+                    Centred ? job.norms + first : nullptr);
+      if (job.split && j < left) continue;
+      const size_t next = smaller(n, first + kPairBlock);
+      Lookahead next_block({window.rows + next, job.split ? smaller(n - next, kPairBlock) : 0, 0},
+                           begin, kTile);
+      // A long burst of fetches would stall, so it is spread over the inner loop, at a small cost.
+      auto meet = [&](auto diagonal, const Floats* other) __attribute__((always_inline)) {
+        const PackedBlock a{other}, b{place};
+        if (steps > kLongestBurst) {
+          add_block<Kind, diagonal, kPairBlock, kPairBlock>(
+              a, b, vectors, to, [&](size_t v) { ahead.step(v % 2 == 0 && v < 2 * steps); });
+        } else {
+          ahead.step(steps);
+          add_block<Kind, diagonal, kPairBlock, kPairBlock>(a, b, vectors, to, [](size_t) {});
+        }
         to += kBlockPairs;
+      };
+      for (size_t i = 0; i < smaller(j, left); ++i) {
+        next_block.step(block_steps);
+        meet(std::false_type{}, packed + i * kPackedBlock);
       }
-      for (size_t j = split ? left : i + 1; j < blocks; ++j, to += kBlockPairs)
-        add_block<Kind, false, kPairBlock, kPairBlock>(a, {packed + j * kPackedBlock}, vectors, to,
-                                                       tick);
+      if (!job.split) meet(std::true_type{}, place);
     }
   }
 }
 
-void pair_products(Window window, size_t split, Product product, double* sums, float* scratch) {
-  auto* add = product == Product::kDot ? add_pairs<Product::kDot> : add_pairs<Product::kDifference>;
-  add(window, split, sums, reinterpret_cast<Floats*>(scratch));
+template <Product Kind>
+void add_plain_pairs(Window window, const PairJob& job, Floats* packed) {
+  static constexpr decltype(&add_few_pairs<Kind, 1>) kFew[] = {
+      add_few_pairs<Kind, 1>, add_few_pairs<Kind, 2>, add_few_pairs<Kind, 3>,
+      add_few_pairs<Kind, 4>};
+  if (job.split || window.n > kFewRows) return add_pairs<Kind, false>(window, job, packed);
+  kFew[(window.n - 1) % kPairBlock](window, job.sums);
+}
+
+void pair_products(Window window, const PairJob& job, float* scratch) {
+  auto* add = job.norms                      ? add_pairs<Product::kDot, true>
+              : job.product == Product::kDot ? add_plain_pairs<Product::kDot>
+                                             : add_plain_pairs<Product::kDifference>;
+  add(window, job, reinterpret_cast<Floats*>(scratch));
 }
 
 }  // namespace

@@ -112,6 +112,27 @@ INLINE Floats narrow(Wide value) {
 #endif
 }
 
+template <size_t Unit, size_t Span, size_t Odd, size_t... Lane>
+INLINE Floats unzip(Floats a, Floats b, std::index_sequence<Lane...>) {
+  constexpr auto source = [](size_t lane) {
+    const size_t place = lane % (Span / 2), from_b = lane % Span / (Span / 2);
+    return int(from_b * kLanes + lane / Span * Span + (place / Unit * 2 + Odd) * Unit +
+               place % Unit);
+  };
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{source(Lane)...});
+#endif
+}
+
+// Within each run of `Span` lanes, the even or the odd units of a, then those of b. Shuffles inside
+// runs of four lanes, and of whole such runs, are the cheap ones.
+template <size_t Unit, size_t Span, size_t Odd>
+INLINE Floats unzip(Floats a, Floats b) {
+  return unzip<Unit, Span, Odd>(a, b, std::make_index_sequence<kLanes>{});
+}
+
 // Stores a result past the caches, which spares reading the line first and evicts no rows.
 INLINE void emit(float* aligned, Floats value) {
 #if defined(__AVX512F__)
@@ -131,6 +152,7 @@ INLINE void finish_emitting() {
 }
 
 INLINE void emit(float* aligned, Wide value) { emit(aligned, narrow(value)); }
+INLINE void emit(float* aligned, Doubles value) { emit(aligned, (Floats)value); }
 
 INLINE double total(Wide value) {
   Doubles both = value.low + value.high;
@@ -147,14 +169,20 @@ INLINE std::uint32_t any_bits(Ints value) {
   return bits;
 }
 
+INLINE bool all_zero(Ints value) {
+#if defined(__AVX512F__)
+  return !_mm512_test_epi32_mask((__m512i)value, (__m512i)value);
+#else
+  return !any_bits(value);
+#endif
+}
+
 // Notes NaN and infinity, the only values for which x − x is not zero.
 struct FiniteCheck {
   Ints seen{};
   INLINE void add(Floats value) { seen |= (Ints)(value - value); }
-  INLINE void add(Wide value) {
-    seen |= (Ints)(value.low - value.low) | (Ints)(value.high - value.high);
-  }
-  INLINE bool passed() const { return any_bits(seen) == 0; }
+  INLINE void add(Doubles value) { seen |= (Ints)(value - value); }
+  INLINE bool passed() const { return all_zero(seen); }
 };
 
 // How many columns ahead to fetch when n rows are read side by side: enough lines in flight to
@@ -164,11 +192,16 @@ constexpr size_t columns_ahead(size_t n) {
 }
 
 // The address may lie past the row's end, so it is never formed as a pointer into the row.
-template <int Locality = 3>
-INLINE void prefetch(const float* row, size_t column) {
-  auto address = reinterpret_cast<std::uintptr_t>(row) + column * sizeof(float);
+template <int Locality = 3, class Value>
+INLINE void prefetch(const Value* row, size_t column) {
+  auto address = reinterpret_cast<std::uintptr_t>(row) + column * sizeof(Value);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
   asm volatile("");  // or GCC deletes calls to a function that only prefetches
+}
+
+// Two halves take the room of a float.
+INLINE size_t floats_before(size_t column, Format format) {
+  return format == Format::kFloat32 ? column : column / 2;
 }
 
 // Fetches the next tile, row by row, a little at a time while this one is computed. Hardware
@@ -180,16 +213,17 @@ class Lookahead {
   Lookahead(Window window, size_t begin, size_t width)
       : row_(window.rows),
         last_(window.rows + window.n),
-        begin_(begin),
-        end_(begin + width),
-        column_(begin) {}
+        begin_(floats_before(begin, window.format)),
+        end_(floats_before(begin + width, window.format)),
+        column_(begin_) {}
 
-  INLINE void step() {
-    if (row_ == last_) return;
-    UNROLL for (size_t line = 0; line < kLines; ++line)
-      prefetch<2>(*row_, column_ + line * kLine);
-    column_ += kLines * kLine;
-    if (column_ >= end_) column_ = begin_, ++row_;
+  INLINE void step(size_t times) {
+    for (; times && row_ != last_; --times) {
+      UNROLL for (size_t line = 0; line < kLines; ++line)
+        prefetch<2>(*row_, column_ + (line + 1) * kLine - 1);  // where an unaligned load ends
+      column_ += kLines * kLine;
+      if (column_ >= end_) column_ = begin_, ++row_;
+    }
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 
 #include "cpu/matrix.h"
@@ -110,6 +111,65 @@ struct Case {
     }
   }
 
+  void require_same_rows(const Matrix& other, const char* what) const {
+    std::vector<Scratch> copies;
+    std::vector<float*> out;
+    for (size_t i = 0; i < n; ++i) out.push_back(copies.emplace_back(d).data());
+    other.copy_rows(out);
+    for (size_t i = 0; i < n; ++i) require(std::equal(out[i], out[i] + d, values[i].data()), what);
+    Scratch expected(d), actual(d);
+    const RankRange middle{(n - 1) / 2, n / 2 + 1};
+    matrix.order_statistics({middle}, 0, nullptr, {expected.data()}, nullptr);
+    other.order_statistics({middle}, 0, nullptr, {actual.data()}, nullptr);
+    require(std::equal(actual.data(), actual.data() + d, expected.data()), what);
+  }
+
+  // The values must be small whole numbers, which every format holds.
+  void check_formats() const {
+    Matrix other = matrix;
+    std::vector<float> by_column(n * d);
+    for (size_t i = 0; i < n; ++i) {
+      for (size_t column = 0; column < d; ++column) by_column[column * n + i] = values[i][column];
+      other.rows[i] = {&by_column[i], -1, 0, Format::kFloat32, n};
+    }
+    require_same_rows(other, "a column-major matrix");
+
+    std::vector<std::vector<std::uint16_t>> halves(n);
+    for (Format format : {Format::kFloat16, Format::kBfloat16}) {
+      for (size_t i = 0; i < n; ++i) {
+        std::vector<float> padded = values[i];
+        padded.resize(round_up(d, kLine));
+        std::vector<std::uint16_t> bits(padded.size());
+        matrix.kernels->to_halves(padded.data(), format, padded.size(), bits.data());
+        halves[i].assign(bits.begin(), bits.begin() + d);
+        other.rows[i] = {halves[i].data(), -1, 0, format};
+      }
+      require_same_rows(other, "a matrix of halves");
+    }
+
+    std::vector<std::vector<double>> doubles;
+    Matrix wide{{}, 2 * d, matrix.kernels, 1, true};
+    for (size_t i = 0; i < n; ++i) {
+      const double* row = doubles.emplace_back(values[i].begin(), values[i].end()).data();
+      other.rows[i] = {row, -1, 0, Format::kFloat64};
+      wide.rows.push_back({row});
+    }
+    require_same_rows(other, "a float64 matrix");
+    Scratch median(d), wide_median(2 * d), sum(d), wide_sum(2 * d);
+    const std::vector<double> ones(n, 1.0);
+    matrix.order_statistics({{(n - 1) / 2, n / 2 + 1}}, 0, nullptr, {median.data()}, nullptr);
+    wide.order_statistics({{(n - 1) / 2, n / 2 + 1}}, 0, nullptr, {wide_median.data()}, nullptr);
+    wide.weighted_sum(ones.data(), wide_sum.data());
+    const std::vector<float> zeros(d);
+    require(matrix.means(ones.data(), {zeros.data()}, {sum.data()}), "the means' finite check");
+    for (auto [narrow, twice] : {std::pair{&median, &wide_median}, {&sum, &wide_sum}})
+      for (size_t column = 0; column < d; ++column) {
+        double value;
+        std::memcpy(&value, twice->data() + 2 * column, sizeof value);
+        require(value == narrow->data()[column], "a float64 result");
+      }
+  }
+
   void check_refusal(float bad) {
     values[n / 2][d - 1] = bad;
     require(matrix.first_non_finite(n / 2) == d - 1, "the first non-finite column");
@@ -148,8 +208,10 @@ void check_target(const Kernels* target) {
   for (size_t n = 1; n <= 70; ++n) Case(target, Input::kNormal, n, 16 + n % 19).check_all();
   for (size_t d : {1, 15, 16, 511, 513, 4111}) Case(target, Input::kNormal, 7, d).check_all();
   for (Input input : {Input::kTies, Input::kNearlyIdentical, Input::kHugeRow, Input::kTiny})
-    for (size_t n : {10, 37, 131}) Case(target, input, n, n < 100 ? 531 : 17).check_all();
+    for (size_t n : {10, 37, 197}) Case(target, input, n, n < 100 ? 531 : 17).check_all();
   for (size_t n : {257, 1000, 10000}) Case(target, Input::kNormal, n, 17).check_columns(false);
+  for (size_t n : {2, 10, 37, 150})
+    for (size_t d : {7, 32, 1043}) Case(target, Input::kTies, n, d).check_formats();
   for (float bad : {NAN, -NAN, INFINITY, -INFINITY})
     for (size_t n : {1, 9, 70}) Case(target, Input::kNormal, n, 20 + n).check_refusal(bad);
 
