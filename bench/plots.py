@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.results import Measurement, Report, by_setting
+from bench.results import Measurement, Report, Role, by_setting, fastest
 
 _STYLES: dict[str, dict[str, Any]] = {
     "fedserve": {"color": "#d1495b", "linewidth": 2.5, "marker": "o"},
@@ -26,7 +26,9 @@ _ACROSS = 3
 
 
 def plot_report(report: Report, path: Path) -> None:
-    figure = {"rounds": _rounds, "scale": _growth}.get(report.suite, _calls)(report)
+    figure = {"rounds": _rounds, "scale": _growth, "rules": _rules}.get(report.suite, _calls)(
+        report
+    )
     figure.suptitle(f"{report.machine['processor']}, {report.machine['back end']}", fontsize=10)
     figure.savefig(path, dpi=110)
 
@@ -52,6 +54,39 @@ def _calls(report: Report) -> Figure:
         axes.set(title=case, xlabel="updates", ylabel="milliseconds")
         axes.grid(alpha=0.2)
         axes.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+    return figure
+
+
+def _rules(report: Report) -> Figure:
+    """At the smallest n, each rule beside its fastest peer; and each target against its bound."""
+    groups = by_setting(report.measurements)
+    n = min(setting.n for setting in groups)
+    groups = {setting: group for setting, group in groups.items() if setting.n == n}
+    height = 0.27 * max(len(groups), len(report.targets)) + 1.5
+    figure = Figure(figsize=(14, height), layout="constrained")
+    times, targets = figure.subplots(1, 2)
+    roles: tuple[Role, ...] = ("fedserve", "peer")
+    for shift, role, label in zip((-0.2, 0.2), roles, ("fedserve", "fastest peer"), strict=True):
+        best = [fastest(group, role) for group in groups.values()]
+        widths = [1e3 * each.median if each else np.nan for each in best]
+        times.barh(np.arange(len(best)) + shift, widths, 0.4, color=_BAR_COLOURS[role], label=label)
+    times.set_yticks(range(len(groups)), [setting.case for setting in groups])
+    times.set(xscale="log", xlabel=f"milliseconds for {n} updates")
+    times.legend(fontsize=8)
+    margins = [
+        each.value / each.bound if each.relation == "at least" else each.bound / each.value
+        for each in report.targets
+    ]
+    colours = [_BAR_COLOURS["peer" if each.met else "fedserve"] for each in report.targets]
+    drawn = targets.barh([each.name for each in report.targets], margins, color=colours)
+    labels = [f"{each.value:.2f} ({each.relation} {each.bound:g})" for each in report.targets]
+    targets.bar_label(drawn, labels, fontsize=7, padding=2)
+    targets.axvline(1, color="black", linestyle=":", linewidth=1)
+    targets.set(xlabel="speed ÷ the target's", visible=bool(report.targets))
+    targets.margins(x=0.25)
+    for axes in (times, targets):
+        axes.tick_params(labelsize=8)
+        axes.invert_yaxis()
     return figure
 
 

@@ -33,6 +33,13 @@ class Suite(ABC):
         """What must hold across all jobs and sizes."""
         yield from ()
 
+    def usual_cases(self, n: int) -> Sequence[str]:
+        """Those that run at this size when none is named."""
+        return list(self.jobs)
+
+    def columns(self, n: int, d: int) -> int:
+        return d
+
     def further_measurements(self, setting: Setting, rows: Any) -> list[Measurement]:
         """Of a job that has just been checked, by another clock than the harness's."""
         return []
@@ -58,9 +65,10 @@ class Suite(ABC):
         report = Report(self.name, describe_machine(backend, self.packages), notes=[*self.notes])
         with self.limit_threads(report):
             for n in sizes:
-                rows = backend.from_host(make_updates(n, d))
-                for case in cases or self.jobs:
-                    setting, job = Setting(case, n, d, self.threads, backend.name), self.jobs[case]
+                rows = backend.from_host(make_updates(n, self.columns(n, d)))
+                for case in cases or self.usual_cases(n):
+                    setting = Setting(case, n, rows.shape[1], self.threads, backend.name)
+                    job = self.jobs[case]
                     progress(setting)
                     forms = [job.form, *self.rivals(setting)]
                     report.measurements += measure(
@@ -81,7 +89,7 @@ def _label(group: Sequence[Measurement]) -> str:
 
 
 def near_floor(group: Sequence[Measurement], at_most: float | None) -> Iterator[Target]:
-    """The target, if there is one, for fedserve's time in reads of the matrix."""
+    """The target, if there is one, for fedserve's time against the floor's."""
     ours, floor = fastest(group, "fedserve"), fastest(group, "floor")
     if at_most and ours and floor:
         name = f"{_label(group)}: time against {floor.form}"

@@ -8,9 +8,10 @@ from bench.harness import Device, Effort, Form, WrongResult, make_updates, measu
 from bench.kernels import KernelSuite
 from bench.machine import installed_version
 from bench.results import Measurement, Report, Setting, by_setting
-from bench.rules import RuleSuite
+from bench.rules import BOUNDS, SIZES, RuleSuite
 from fedserve.errors import ConfigError
 from fedserve.kernels.cpu import CpuBackend
+from fedserve.rules.registry import BUILT_IN, PRE_STEPS
 from tests.kernels.processes import run
 
 BRIEF = Effort(seconds=0, patience=60)
@@ -92,6 +93,20 @@ def test_absent_peers_are_named(monkeypatch):
     report = RuleSuite(1).run([7], 100, BRIEF)
     assert {each.role for each in report.measurements} == {"fedserve", "floor"}
     assert "pip install --no-deps byzfl" in report.notes[0]
+
+
+def test_the_rules_suite_has_every_rule_and_reaches_every_target(monkeypatch):
+    monkeypatch.setattr("bench.rules.installed_version", lambda package: None)
+    monkeypatch.setattr("bench.suite.MODEL_SIZE", 300)
+    suite = RuleSuite(1)
+    assert BUILT_IN.keys() - suite.jobs.keys() == {"ensemble", "guard", "fltrust"}
+    assert {f"{step}+median" for step in PRE_STEPS} < suite.jobs.keys()
+    assert all(n in SIZES and case in suite.usual_cases(n) for case in BOUNDS for n in BOUNDS[case])
+    bounds = {target.name: target.bound for target in suite.run([10, 100], 300, BRIEF).targets}
+    assert bounds["krum, n = 100: time against BLAS X @ X.T"] == 0.5
+    assert bounds["median, n = 100: time against one read"] == 1.7
+    assert bounds["geometric-median, n = 10: time against the median"] == 3
+    assert bounds["median of float64, n = 10: time against float32"] == 2.5
 
 
 @pytest.mark.heavy
