@@ -53,10 +53,8 @@ def _byzfl_forms(label: str) -> dict[str, list[Form]]:
         "nnm+median": lambda x: median(steps.NNM(attackers(x))(x)),
     }
     # A form with its own reference is checked on fewer columns, where no near tie splits them.
-    own: dict[str, Reference] = {
-        "multi-krum": _SPARING_NONE,
-        "mean-around-median": RULE_REFERENCES["mean-around-median"],
-    }
+    own = {rule: RULE_REFERENCES[rule] for rule in ("mean-around-median", "nnm+median")}
+    own["multi-krum"] = _SPARING_NONE
     return {
         rule: [
             Form(f"{label}, NumPy", "peer", run, reference=own.get(rule)),
@@ -103,6 +101,7 @@ def _byzpy_forms(label: str) -> dict[str, list[Form]]:
     own: dict[str, Reference] = {
         "multi-krum": _SPARING_NONE,
         "mean-around-median": lambda x: around_median(x, len(x) - attackers(x), _lower_median),
+        "cge": RULE_REFERENCES["cge"],
         "median": _lower_median,
         **{f"{step}+median": then(STEPS[step], _lower_median) for step in STEPS},
     }

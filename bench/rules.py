@@ -45,7 +45,8 @@ BOUNDS: dict[str, dict[int, float]] = {
 }
 """By case and n, the most time that fedserve may take, in units of the case's floor."""
 
-_MOST_ROWS_FOR_PEERS = {"nnm+median": 10}  # ByzFL holds n − f rows for each row
+# The peers' other rules take seconds a call, and gigabytes, beyond ten updates.
+_MOST_ROWS_FOR_PEERS = dict.fromkeys(["fedavg", *SPEEDUPS], MOST_FULL_ROWS - 1)
 
 
 def _of_kind(job: Job, convert: Callable[[Any], Any]) -> Job:
@@ -93,7 +94,7 @@ class RuleSuite(CpuSuite):
         return list(dict.fromkeys([*every_rule, *with_target]))
 
     def rivals(self, setting: Setting) -> list[Form]:
-        if setting.n > _MOST_ROWS_FOR_PEERS.get(setting.case, MOST_FULL_ROWS - 1):
+        if setting.n > _MOST_ROWS_FOR_PEERS.get(setting.case, 10):
             return [self._floor(setting)]
         peers = (form for peer in self._peers for form in peer.get(setting.case, ()))
         return [self._floor(setting), *peers]

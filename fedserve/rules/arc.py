@@ -20,8 +20,8 @@ class AdaptiveClipping(PreStep):
         norms = np.sqrt(updates.squared_norms)
         factors = clip_factors(norms, np.sort(norms)[n - 1 - 2 * f * (n - f) // n])
         rows = [
-            updates.rows[row] if factor == 1 else updates.take([row]).weighted_sum([factor])
-            for row, factor in enumerate(factors)
+            row if factor == 1 else updates.backend.matrix([row]).weighted_sum([factor])
+            for row, factor in zip(updates.rows, factors, strict=True)
         ]
         outcome = self.rule.aggregate(updates.backend.matrix(rows), context)
         weights = None if outcome.weights is None else factors * outcome.weights

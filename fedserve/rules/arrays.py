@@ -8,8 +8,6 @@ import numpy as np
 
 from fedserve.errors import ConfigError
 from fedserve.kernels.base import Backend, UpdateMatrix, Vector
-from fedserve.kernels.cpu import CpuBackend
-from fedserve.kernels.cpu_converted import ConvertedMatrix, CpuFloat64Backend
 from fedserve.kernels.devices import backend_for, is_on_gpu
 from fedserve.kernels.float64 import Float64Backend
 
@@ -43,6 +41,10 @@ def read_updates(updates: Any, threads: int | None) -> tuple[UpdateMatrix, Calla
 
 
 def _matrix(backend: Backend, rows: Any, wide: bool) -> UpdateMatrix:
+    # Imported late: an install for clients has no kernels, but may still import this module.
+    from fedserve.kernels.cpu import CpuBackend
+    from fedserve.kernels.cpu_converted import ConvertedMatrix, CpuFloat64Backend
+
     if not isinstance(backend, CpuBackend):
         return (Float64Backend(backend) if wide else backend).matrix(rows)
     if wide:
@@ -124,6 +126,8 @@ def _is_column_major_float32(array: Any) -> bool:
 
 def _like(given: Sequence[Any], dtype: Any, vector: Vector, backend: Backend) -> Any:
     """The vector in the callers' type, and as a tensor if any row was one."""
+    from fedserve.kernels.cpu import CpuBackend
+
     name, tensors = _type_name(dtype), [array for array in given if _is_tensor(array)]
     wanted = getattr(sys.modules["torch"], name) if tensors else dtype
     if name in _HALVES and isinstance(backend, CpuBackend):
