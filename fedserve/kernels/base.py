@@ -29,6 +29,12 @@ def same_values(first: Vector, second: Vector) -> bool:
     return bool((first[glance] == second[glance]).all() and (first == second).all())
 
 
+def row_blocks(n: int) -> list[slice]:
+    """The rows of an n×n result, in runs whose temporary arrays stay in the cache."""
+    step = max(1, 2**15 // n)
+    return [slice(start, start + step) for start in range(0, n, step)]
+
+
 class UpdateMatrix(ABC):
     """n read-only float32 rows of d values. The rows need not be adjacent in memory.
 
@@ -38,11 +44,11 @@ class UpdateMatrix(ABC):
     Results are cached and shared between rules: never write to one.
     """
 
-    def __init__(self, backend: Backend, rows: Sequence[Vector]) -> None:
+    def __init__(self, backend: Backend, rows: Sequence[Vector], d: int | None = None) -> None:
         self.backend = backend
         self.rows = rows
         self.n = len(rows)
-        self.d = len(rows[0])
+        self.d = len(rows[0]) if d is None else d
         self._trimmed_means: dict[int, Vector] = {}
         self._weighted_sums: dict[bytes, Vector] = {}
 
@@ -85,6 +91,10 @@ class UpdateMatrix(ABC):
         weights = np.ascontiguousarray(weights, dtype=np.float64)
         prefetched = self._weighted_sums.get(weights.tobytes())
         return self._weighted_sum(weights) if prefetched is None else prefetched
+
+    def means_of(self, groups: Mask) -> list[Vector]:
+        """For each row of the m×n `groups`, the mean of the rows that it marks."""
+        return [self._weighted_sum(group / group.sum()) for group in groups]
 
     def prefetch(
         self, trims: Sequence[int], weights: ArrayLike | None = None, *, distances: bool = False

@@ -166,6 +166,8 @@ class RoundContext:
     """Small JSON state, changed in place. Kept if the round is abandoned, or the rule switched."""
     rounding: float = 0.0
     """If updates are quantised, about how much noise that adds, as a share of their length."""
+    stands_alone: bool = False
+    """No round came before and none will follow, so nothing need be remembered."""
 
     def random(self) -> Generator:
         """Random numbers that depend only on the run's seed and the round."""
@@ -213,6 +215,9 @@ class Rule(ABC):
 
     reads_every_row = False
     """Whether its primitives see every value, so that no other check for NaN is needed."""
+
+    remembers_clients = False
+    """Whether it keeps a record of each client, so that its rows cannot be groups of them."""
 
     @property
     def min_updates(self) -> int:

@@ -83,6 +83,14 @@ def test_float64_agrees_with_float32_and_names_bad_rows(rule):
         aggregate(rows, rule)
 
 
+@pytest.mark.parametrize("params", [{}, {"arc": True, "nnm": True}])
+@pytest.mark.parametrize("rule", RULES)
+def test_halves_and_column_major_rows_give_what_a_float32_copy_does(rule, params):
+    for rows in ROWS.astype(np.float16), ROWS.astype(ml_dtypes.bfloat16), np.asfortranarray(ROWS):
+        expected = aggregate(rows.astype(np.float32, order="C"), rule, **params).astype(rows.dtype)
+        assert aggregate(rows, rule, **params).tobytes() == expected.tobytes()
+
+
 def test_the_default_f_is_never_zero():
     rows = [[1], [1], [1], [1000]]
     assert aggregate(rows, "trimmed-mean").tolist() == [1]
@@ -184,12 +192,19 @@ def test_bad_updates(updates, message):
         ("Krumm", {}, "did you mean 'krum'.*valid choices"),
         (None, {}, "valid choices"),
         ("os:getcwd", {}, "subclass"),
-        ("multi-krum", {"k": 2}, "parameter 'k'; valid choices: f, m, nnm"),
+        ("multi-krum", {"k": 2}, "parameter 'k'; valid choices: arc, bucketing, f, m, nnm"),
         ("krum", {"f": 3}, "at least 9 updates, but got 7"),
         ("multi-krum", {"f": 1, "m": 7}, "at least 8"),
         ("trimmed-mean", {"f": 4}, "at least 9"),
         ("bulyan", {"f": 2}, "at least 11"),
         ("median", {"f": 4, "nnm": True}, "at least 9"),
+        ("median", {"f": 4, "arc": True}, "at least 9"),
+        ("median", {"f": 2, "bucketing": 2}, "at least 9"),
+        ("krum", {"f": 1, "bucketing": 2}, "at least 9"),
+        ("median", {"bucketing": True}, "bucketing must be a whole number"),
+        ("foolsgold", {"bucketing": 2, "nnm": True}, "a record of each client"),
+        ("cge", {"f": 4}, "at least 9"),
+        ("mean-around-median", {"f": 4}, "at least 9"),
         ("krum", {"f": -1}, "f must be a whole number"),
         ("krum", {"f": 0.2}, "f must be a whole number"),
         ("trimmed-mean", {"fraction": 0.5}, "below 0.5"),
