@@ -170,7 +170,7 @@ def scale(
 def field(
     task: Annotated[list[str] | None, typer.Option(help="Only this task; repeatable.")] = None,
     part: Annotated[
-        list[str] | None, typer.Option(help="clean, faults or no-data; repeatable.")
+        list[str] | None, typer.Option(help="clean, faults, no-data or transfer; repeatable.")
     ] = None,
     seed: Annotated[list[int] | None, typer.Option(min=0, help="Repeat for several.")] = None,
     samples: Annotated[

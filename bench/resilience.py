@@ -46,12 +46,16 @@ def _report(prove: Callable[[Path], Findings]) -> None:
 
 @app.command()
 def crash(
-    kills: Count = 200, clients: Clients = 4, values: Values = 20_000, seed: Seed = 0
+    kills: Count = 200,
+    clients: Clients = 4,
+    values: Values = 20_000,
+    seed: Seed = 0,
+    transfer: str = "float32",
 ) -> None:
     """`kill -9` at random moments; the run ends bit for bit as an uninterrupted one."""
     from tests.resilience.crash import prove
 
-    _report(lambda folder: prove(folder, kills, clients, values, seed))
+    _report(lambda folder: prove(folder, kills, clients, values, seed, transfer))
 
 
 @app.command()

@@ -99,7 +99,7 @@ def test_the_rules_suite_has_every_rule_and_reaches_every_target(monkeypatch):
     monkeypatch.setattr("bench.rules.installed_version", lambda package: None)
     monkeypatch.setattr("bench.suite.MODEL_SIZE", 300)
     suite = RuleSuite(1)
-    assert BUILT_IN.keys() - suite.jobs.keys() == {"ensemble", "guard", "fltrust"}
+    assert BUILT_IN.keys() - suite.jobs.keys() == {"ensemble", "guard", "fltrust", "screen-each"}
     assert {f"{step}+median" for step in PRE_STEPS} < suite.jobs.keys()
     assert all(n in SIZES and case in suite.usual_cases(n) for case in BOUNDS for n in BOUNDS[case])
     bounds = {target.name: target.bound for target in suite.run([10, 100], 300, BRIEF).targets}

@@ -21,7 +21,7 @@ from tests.kernels.conformance import (
 )
 from tests.kernels.inputs import make_rows
 
-NEED_VALIDATION = ("ensemble", "guard", "fltrust")
+NEED_VALIDATION = ("ensemble", "guard", "fltrust", "screen-each")
 
 
 class CudaConformance(Conformance):

@@ -20,10 +20,12 @@ from tests.resilience.rig import (
 _ROUNDS_AFTER_LAST_KILL = 3
 
 
-def prove(folder: Path, kills: int, clients: int, values: int, seed: int) -> Findings:
+def prove(
+    folder: Path, kills: int, clients: int, values: int, seed: int, transfer: str = "float32"
+) -> Findings:
     findings = Findings()
     run = {**STATEFUL_RUN, "clients_per_round": clients + len(HABITS), "min_clients": clients}
-    run |= {"keep_checkpoints": 3, "start_wait_seconds": PATIENCE_SECONDS}
+    run |= {"transfer": transfer, "keep_checkpoints": 3, "start_wait_seconds": PATIENCE_SECONDS}
     battered, calm = Deployment(folder / "killed", values), Deployment(folder / "calm", values)
 
     battered.configure(**run)

@@ -1,10 +1,13 @@
 """Short forms of `python -m bench.resilience`."""
 
+import pytest
+
 from tests.resilience import crash, faults, fuzz, soak
 
 
-def test_a_killed_run_ends_as_an_uninterrupted_one(tmp_path):
-    findings = crash.prove(tmp_path, kills=8, clients=3, values=1000, seed=0)
+@pytest.mark.parametrize("transfer", ["float32", pytest.param("int4", marks=pytest.mark.heavy)])
+def test_a_killed_run_ends_as_an_uninterrupted_one(tmp_path, transfer):
+    findings = crash.prove(tmp_path, kills=8, clients=3, values=1000, seed=0, transfer=transfer)
     assert findings.broken == []
 
 

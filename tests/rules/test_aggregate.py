@@ -18,7 +18,7 @@ from fedserve.rules.registry import BUILT_IN
 
 ROWS = np.random.default_rng(0).standard_normal((7, 40), np.float32)
 OWN_RULE = "tests.rules.test_aggregate:Pick"
-RULES = [*sorted(BUILT_IN.keys() - {"ensemble", "guard", "fltrust"}), OWN_RULE]
+RULES = [*sorted(BUILT_IN.keys() - {"ensemble", "guard", "fltrust", "screen-each"}), OWN_RULE]
 
 
 class Pick(Rule):

@@ -2,14 +2,12 @@
 // Every target gives the same bits.
 #pragma once
 
-#include "vector.h"
+#include "convert.h"
 
 namespace fedserve {
 namespace {
 
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr size_t kBlockVectors = kBlock / kLanes;
 constexpr std::uint16_t kSmallestScale = 0x0080, kLargestScale = 0x7bff;
@@ -107,15 +105,14 @@ bool decode_floats(const std::uint8_t* from, size_t count, float* out) {
   size_t i = 0;
   auto one_by_one = [&](size_t stop) {
     for (; i < stop; ++i) {
-      out[i] = Bits == 32 ? load<float>(from + 4 * i) : from_bfloat16(load<std::uint16_t>(from + 2 * i));
+      const std::uint8_t* at = from + i * Bits / 8;
+      out[i] = Bits == 32 ? load<float>(at) : from_bfloat16(load<std::uint16_t>(at));
       check.add(Floats{out[i]});
     }
   };
   one_by_one(smaller(count, -reinterpret_cast<std::uintptr_t>(out) / sizeof(float) % kLine));
   for (; i + kLanes <= count; i += kLanes) {
-    const Floats values =
-        Bits == 32 ? load(from + 4 * i)
-                   : (Floats)(__builtin_convertvector(load<Shorts>(from + 2 * i), Words) << 16);
+    const Floats values = Bits == 32 ? load(from + 4 * i) : load_bfloat16(from + 2 * i);
     check.add(values);
     emit(out + i, values);
   }
