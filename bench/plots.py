@@ -77,13 +77,13 @@ def _rules(report: Report) -> Figure:
         each.value / each.bound if each.relation == "at least" else each.bound / each.value
         for each in report.targets
     ]
-    colours = [_BAR_COLOURS["peer" if each.met else "fedserve"] for each in report.targets]
+    colours = [_BAR_COLOURS["fedserve" if each.met else "floor"] for each in report.targets]
     drawn = targets.barh([each.name for each in report.targets], margins, color=colours)
     labels = [f"{each.value:.2f} ({each.relation} {each.bound:g})" for each in report.targets]
     targets.bar_label(drawn, labels, fontsize=7, padding=2)
     targets.axvline(1, color="black", linestyle=":", linewidth=1)
     targets.set(xlabel="speed ÷ the target's", visible=bool(report.targets))
-    targets.margins(x=0.25)
+    targets.margins(x=0.35)
     for axes in (times, targets):
         axes.tick_params(labelsize=8)
         axes.invert_yaxis()
