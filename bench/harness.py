@@ -19,6 +19,7 @@ from fedserve.kernels.base import Backend
 Reference = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 _PROBE_VALUES = 2_000_000
+_MOST_REPEATS = 1000
 _TOLERANCE = 1e-3  # of the largest value; float32 peers need this much
 
 
@@ -120,7 +121,11 @@ def measure(
     while pending:
         for seconds, call in pending:
             seconds.append(device.seconds(call))
-        pending = [each for each in pending if len(each[0]) < 3 or sum(each[0]) < effort.seconds]
+        pending = [
+            (seconds, call)
+            for seconds, call in pending
+            if len(seconds) < 3 or (len(seconds) < _MOST_REPEATS and sum(seconds) < effort.seconds)
+        ]
     return measurements
 
 
