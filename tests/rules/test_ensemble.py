@@ -73,7 +73,7 @@ def test_every_rule_can_be_a_member_with_its_own_parameters_and_state():
     } < outcome.candidates.keys()
     histories = [vector for key, vector in federation.vectors.items() if key.endswith("site-0")]
     assert_array_equal(histories, [rows[0], rows[0]])
-    assert list(federation.notes) == ["guard", "screened-mean"]
+    assert list(federation.notes) == ["guard", "screen-each", "screened-mean"]
 
 
 @pytest.mark.parametrize(
