@@ -48,5 +48,5 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.package
 $(VENV)/.heavy: requirements/heavy.txt scripts/install_test_programs.sh $(VENV)/.dev
 	scripts/install_test_programs.sh
 	$(PIP) --requirement $<
-	$(PIP) --no-deps byzfl==0.0.11  # its aggregators need none of its dependencies
+	$(PIP) --no-deps byzfl==0.0.11 byzpy==0.1.4  # their aggregators need no more than we have
 	touch $@

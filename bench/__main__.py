@@ -99,13 +99,15 @@ def rules(
     quick: Quick = False,
     out: Out = DEFAULT_OUT,
 ) -> None:
-    """fedserve.aggregate beside ByzFL and Flower, where they are installed.
+    """Every rule beside ByzFL, ByzPy and Flower, and the slow corners beside their floors.
 
-    By default n is 10 and 32.
+    By default n is 10, 32, 100, 300, 1,000 and 4,000, which takes about six minutes; with --quick,
+    10 and 32.
     """
-    from bench.rules import RuleSuite
+    from bench.rules import SIZES, SPEEDUP_SIZES, RuleSuite
 
-    publish(_run(RuleSuite(threads), n or [10, 32], d, quick, case), out)
+    sizes = n or list(SPEEDUP_SIZES if quick else SIZES)
+    publish(_run(RuleSuite(threads), sizes, d, quick, case), out)
 
 
 @app.command()

@@ -13,10 +13,11 @@ from typing import TypeVar
 from fedserve.errors import DeviceError, NotOnOffer, StateError, UpdateRefused
 from fedserve.history import ClientStatus
 from fedserve.rounds.assignments import Receipt
+from fedserve.runs import spending
 from fedserve.runs.errors import Busy, RunUnavailable
 from fedserve.runs.lifecycle import Lifecycle
 from fedserve.runs.loading import Loaded
-from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, PrivacyStatus, RunStatus
+from fedserve.runs.snapshot import MAX_LISTED, OpenRoundStatus, RunStatus
 from fedserve.runs.upload import begin_upload, check_header
 from fedserve.site_metrics import Evaluation
 from fedserve.store.best import best_of
@@ -55,19 +56,8 @@ class Run(Lifecycle):
         return self._with_privacy(description, client)
 
     def _with_privacy(self, news: News, client: str) -> News:
-        """A site is told its own spending, and nobody else's."""
         if ledger := self._live.committer.ledger:
-            own, terms = ledger.of(client), ledger.mechanism
-            privacy = pb.Privacy(
-                epsilon=ledger.epsilon(own),
-                delta=terms.delta,
-                limit=terms.limit,
-                rounds=own.rounds,
-                is_spent=client in ledger.exhausted,
-                clip=terms.clip,
-                noise_multiplier=terms.noise_multiplier,
-            )
-            news.privacy.CopyFrom(privacy)
+            news.privacy.CopyFrom(spending.for_site(ledger, client))
         return news
 
     async def poll(self, client: str, evaluates: bool = False) -> pb.PollResponse:
@@ -348,11 +338,7 @@ class Run(Lifecycle):
             status.stopped_early = self.stopped_early
             status.pending_changes = self._loaded.helm.pending
             if ledger := committer.ledger:
-                terms = ledger.mechanism
-                status.privacy = PrivacyStatus(
-                    *(ledger.worst_epsilon(), terms.delta, terms.limit, terms.clip),
-                    *(terms.noise_multiplier, len(ledger.exhausted), self.is_out_of_budget),
-                )
+                status.privacy = spending.for_operator(ledger, self.is_out_of_budget)
                 for site in status.sites:
                     site.epsilon = ledger.epsilon(ledger.of(site.name))
             if machine.phase != "waiting":

@@ -132,7 +132,8 @@ def test_the_card_gives_the_cpus_model(more):
     [
         *(({"rule": rule}, "one site's update decide") for rule in ("median", "screened-mean")),
         ({"rule": "clipped-mean"}, "one site's update decide"),
-        ({"rule": "fedavg", "rule_params": {"nnm": True}}, "no step before it"),
+        *(({"rule_params": {step: True}}, "no step before it") for step in ("nnm", "arc")),
+        ({"rule_params": {"bucketing": 2}}, "no step before it"),
         ({"weighting": "examples"}, "count moves the model"),
         ({"scaffold": True}, "without noise"),
         ({"buffer_size": 2, "max_staleness": 1}, "speed decides"),

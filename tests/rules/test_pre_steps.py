@@ -9,6 +9,7 @@ from bench.peers import byzfl_modules
 from fedserve.rules.aggregate import aggregate, explain
 from tests.rules import definitions
 from tests.rules.definitions import DEFINITIONS
+from tests.rules.federation import Federation
 from tests.server.harness import federation
 
 ALL_STEPS = {"arc": True, "bucketing": 2, "nnm": True}
@@ -59,6 +60,12 @@ def test_byzfl_agrees(n, f):
     expected = steps.ARC(f)(rows.copy()).mean(axis=0)
     assert_allclose(aggregate(rows, "fedavg", f=f, arc=True), expected, atol=1e-5)
     assert_allclose(aggregate(rows, "mean-around-median", f=f), rules.Meamed(f)(rows), atol=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["guard", "screen-each"])
+def test_rules_that_remember_sites_refuse_groups_of_them(rule):
+    with pytest.raises(ValueError, match="a record of each client"):
+        Federation(rule, {"bucketing": 2})
 
 
 def test_groups_change_with_the_round_and_nothing_else():

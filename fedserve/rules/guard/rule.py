@@ -42,6 +42,7 @@ _LIKELY_CAUSE = (
 class Guard(Rule):
     name = "guard"
     needs = "loss"
+    remembers_clients = True
 
     def __init__(self, *, margin: float = 1.2, steps: int = 8, backdoors: bool = True) -> None:
         self.margin = number("margin", margin, above=1, below=4)
