@@ -47,6 +47,7 @@ def test_the_record_says_what_was_found_and_when_the_server_trained(defended, un
         assert rates(stored.kept_model(backdoor.last_clean_round)[1].tensors())[1] < 0.5
 
 
+@pytest.mark.heavy
 def test_a_run_in_which_nothing_is_found_is_left_exactly_as_it_was(clean):
     with served(rule_params={"backdoors": False}) as group:
         records = [play(group, attackers=()) for _ in clean.records]
@@ -56,6 +57,7 @@ def test_a_run_in_which_nothing_is_found_is_left_exactly_as_it_was(clean):
         assert stored.fact("notes")["backdoors"]["turn"] > 2, "it did search"
 
 
+@pytest.mark.heavy
 def test_restarts_around_the_finding_change_no_bit(defended, tmp_path):
     found = finding(defended).number
     for rounds in (found - 1, 1, 1, len(defended.records) - found - 1):
@@ -78,6 +80,7 @@ def test_a_repair_skips_the_server_optimiser(tmp_path):
         assert stored.blob("optimizer", repaired - 1) and not stored.blob("optimizer", repaired)
 
 
+@pytest.mark.heavy
 def test_an_ensemble_reports_what_its_guard_finds_whichever_member_wins():
     with served(rule="ensemble", rule_params={"members": ["fedavg", "guard"]}) as group:
         records = [record for _ in range(20) if (record := play(group)).backdoors]

@@ -11,6 +11,7 @@ def no_search_is_sure(monkeypatch):
     monkeypatch.setattr(watch, "GLANCE", watch.GLANCE._replace(bound=0))
 
 
+@pytest.mark.heavy
 def test_the_updates_settle_it():
     with served() as group:
         records = [play(group, attackers=() if number < 12 else ATTACKERS) for number in range(36)]

@@ -23,6 +23,7 @@ class TestEmulated(CudaConformance):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.heavy
 def test_the_same_suite_under_address_and_undefined_behaviour_sanitizers():
     done = run_sanitized("-m", "pytest", "-qx", "--capture=sys", f"{__file__}::TestEmulated")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

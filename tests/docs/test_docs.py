@@ -28,7 +28,11 @@ def blocks(page, language):
     ("page", "products"),
     [
         ("README.md", ["my-federation/model.safetensors"]),
-        ("docs/getting-started.md", ["my-federation/model.safetensors", "**/first/result.json"]),
+        pytest.param(
+            "docs/getting-started.md",
+            ["my-federation/model.safetensors", "**/first/result.json"],
+            marks=pytest.mark.heavy,
+        ),
     ],
 )
 def test_the_commands_run(page, products, tmp_path):

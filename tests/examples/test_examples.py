@@ -54,7 +54,7 @@ def heavy(*values):
 @pytest.mark.parametrize(
     ("name", "sites", "accuracy", "rule"),
     [
-        ("pytorch", 3, 0.55, "ensemble"),
+        heavy("pytorch", 3, 0.55, "ensemble"),
         ("sklearn", 3, 0.9, "ensemble"),
         heavy("lora", 2, 0.9, "guard"),
         heavy("keras", 3, 0.9, "ensemble"),
@@ -81,6 +81,7 @@ def test_opacus_sites_learn_under_the_default_rule_unaccused_and_report_their_ep
     assert spent == sorted(set(spent)) and 2.5 < spent[-1] <= 3.01
 
 
+@pytest.mark.heavy
 def test_dittos_personal_models_beat_the_shared_one_and_the_server_hears_of_both(tmp_path):
     lines, history = federate("ditto", tmp_path, [PYTHON] * 3)
     personal, shared = (sorted(float(line[at]) for line in lines) for at in (1, 3))

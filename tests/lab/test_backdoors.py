@@ -192,6 +192,7 @@ def test_adaptive_attacks_do_not_depend_on_the_workers():
     ]
 
 
+@pytest.mark.heavy
 def test_the_rate_is_reported_beside_a_control_with_no_attacker(tmp_path):
     ran = invoke(
         "simulate --task fashion-mnist-mini --rule fedavg --rounds 3 --clients-per-round 2 "

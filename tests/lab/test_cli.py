@@ -64,6 +64,7 @@ def test_mistakes_get_one_line(arguments, message, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.heavy
 def test_no_process_outlives_the_command(stop, tmp_path):
     arguments = f"simulate {TOY} --task-param trouble=hang --rule fedavg --workers 1 --out"
     with subprocess.Popen(

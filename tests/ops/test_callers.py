@@ -49,7 +49,7 @@ def scene(request, tmp_path_factory):
 def messages_for(scene, call, claimed):
     """What would succeed, coming from the right caller."""
     caller, assignment = site_pb.Caller(run="default", client_id=claimed), scene.round.assignment
-    if call.name == "Upload":
+    if call.name in ("Upload", "Send"):
         header, parts = scene.round.encode(1)
         header.caller.CopyFrom(caller)
         return [site_pb.UploadRequest(header=header).SerializeToString(), *frame(parts)]

@@ -122,7 +122,7 @@ def prove(folder: Path, calls: int, seed: int) -> Findings:
         findings.require(used == _HONEST, f"round {record.number} used updates from {used}")
     exact = np.all(model["weight"] == 2 * len(plan)) and model["steps"] == len(plan)
     findings.require(exact, "the model is not what the honest updates alone would make")
-    deployment.check_log(findings)
+    deployment.check_log(findings, expected="two processes sent updates as honest-first")
     findings.figures = {
         "bad calls": f"{answers.total():,}",
         "answers": tally(answers),

@@ -89,8 +89,9 @@ class Deployment:
             process.kill()
             process.wait()
 
-    def check_log(self, findings: Findings) -> None:
-        log = self.log.read_text(errors="replace")
+    def check_log(self, findings: Findings, expected: str = "^$") -> None:
+        """Lines that match `expected` are no fault."""
+        log = re.sub(f"(?m)^.*{expected}.*$", "", self.log.read_text(errors="replace"))
         if sign := re.search(r"(?m)^.*(Traceback| ERROR )", log):
             findings.broken.append(f"the log shows: {log[sign.start() :][:1500]}")
 

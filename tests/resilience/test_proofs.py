@@ -16,6 +16,7 @@ def test_disk_faults_and_power_cuts_lose_no_committed_round(tmp_path):
     assert findings.broken == []
 
 
+@pytest.mark.heavy
 def test_churn_and_cut_uploads_leave_nothing_behind(tmp_path):
     findings = soak.prove(tmp_path, rounds=200, values=20_000, seed=0)
     assert findings.broken == []

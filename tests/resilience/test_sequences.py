@@ -16,6 +16,7 @@ def run_sequences(**changes):
     run_state_machine_as_test(AnySequence, settings=chosen)
 
 
+@pytest.mark.heavy
 def test_any_sequence_keeps_the_promises():
     run_sequences()
 
@@ -58,6 +59,7 @@ def forget_answers(patch):
         (forget_answers, "awaits the wrong sites"),
     ],
 )
+@pytest.mark.heavy
 def test_it_notices_a_missing_fix(monkeypatch, remove_fix, sign):
     remove_fix(monkeypatch)
     with pytest.raises((AssertionError, RuntimeError, IndexError), match=sign):

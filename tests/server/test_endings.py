@@ -64,6 +64,7 @@ def final_bias(address, name, train=lambda: None):
     return model["bias"][0]
 
 
+@pytest.mark.heavy
 def test_exit_when_done_waits_for_the_last_rounds_straggler(one_round):
     address, config = one_round
     with serving(config, "--exit-when-done") as server, ThreadPoolExecutor() as pool:

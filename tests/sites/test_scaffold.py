@@ -156,6 +156,7 @@ def test_steps_after_the_submit_are_left_alone():
         assert torch.equal(model.weight, before)
 
 
+@pytest.mark.heavy
 def test_in_the_lab_it_beats_fedavg_under_label_skew():
     given = {"task": "bench.differing_sites:garments", "clients": 10, "non_iid": 1, "rounds": 12}
     plain, corrected = (

@@ -34,6 +34,7 @@ def test_the_estimate_knows_each_setups_cost_and_survives_a_restart(tmp_path):
     assert [step.seconds_left for step in restarted.work(Timed())][-2:] == [100, 0]
 
 
+@pytest.mark.heavy
 def test_a_users_own_parts_run_a_crash_stops_nothing_and_a_restart_repeats_nothing(tmp_path):
     (gate := tmp_path / "gate").write_text("crash")
     path = write_study(
@@ -68,6 +69,7 @@ def test_a_users_own_parts_run_a_crash_stops_nothing_and_a_restart_repeats_nothi
     assert not list(out.glob("runs/*/error.txt"))
 
 
+@pytest.mark.heavy
 def test_a_stopped_study_leaves_no_process_and_no_scratch_files(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

@@ -63,6 +63,7 @@ def test_other_json_is_refused(tmp_path, text):
     assert "a.json is not" in refusal("femnist", tmp_path)
 
 
+@pytest.mark.heavy
 def test_the_real_sample(samples):
     task, data = load("femnist", samples)
     assert data.train.size + task.validation.size + data.test.size == 31_482 - 207  # copies
