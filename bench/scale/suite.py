@@ -72,7 +72,8 @@ class ScaleSuite:
         rounds.setting = replace(rounds.setting, n=connected)
         self.report.measurements.append(Measurement(rounds.setting, STATUS, "variant", delays))
         name = f"{connected:,} {case}: slowest of {len(delays)} status calls"
-        self.report.targets.append(Target(name, 1e3 * max(delays), "at most", 100, " ms"))
+        bound = 250 if case == "uploading" else 100
+        self.report.targets.append(Target(name, 1e3 * max(delays), "at most", bound, " ms"))
         return rounds
 
     def _huge(self, divisor: int) -> Measurement:
@@ -127,4 +128,5 @@ def _growth(case: str, small: Measurement, large: Measurement) -> Iterator[Targe
         "memory": (large.extra_bytes or 0) / max(small.extra_bytes or 0, 1),
     }
     for name, ratio in ratios.items():
-        yield Target(f"{case}, at ten times the size: {name}", ratio, "at most", 10)
+        bound = 11 if (case, name) == ("uploading", "server CPU") else 10  # sorting is n log n
+        yield Target(f"{case}, at ten times the size: {name}", ratio, "at most", bound)

@@ -15,11 +15,12 @@ from fedserve.client.progress import Progress
 from fedserve.client.sending import Sending
 from fedserve.errors import FedserveError
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import CHUNK_BYTES, bare_chunk
+from fedserve.wire.chunks import CHUNK_BYTES, MAX_CHUNK_BYTES, bare_chunk
 from fedserve.wire.credentials import Credentials
 from fedserve.wire.options import MAX_POLL_SECONDS, SERVICE
 
 _CALL_SECONDS = 30
+_NEAR_SECONDS = 0.01
 
 
 class Connection:
@@ -48,6 +49,10 @@ class Connection:
 
     def _note_round_trip(self, began: float) -> None:
         self._round_trip_seconds = min(self._round_trip_seconds, time.monotonic() - began)
+
+    def suits_one_message(self, nbytes: int) -> bool:
+        """That saves both sides work, but a slow or broken link would lose all of it at once."""
+        return nbytes <= MAX_CHUNK_BYTES and self._round_trip_seconds < _NEAR_SECONDS
 
     def describe(self, caller: pb.Caller) -> pb.DescribeResponse:
         reply = self._unary("Describe", pb.DescribeRequest(caller=caller))

@@ -17,7 +17,7 @@ from fedserve.client.retry import DamagedTransfer, Retrier
 from fedserve.tensors.layout import unpack
 from fedserve.tensors.state import Arrays
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import CHUNK_BYTES, download_hash
+from fedserve.wire.chunks import CHUNK_BYTES, MAX_CHUNK_BYTES, download_hash
 from fedserve.wire.layouts import from_messages
 
 log = logging.getLogger("fedserve")
@@ -68,12 +68,16 @@ class Session:
     ) -> None:
         """Gives `take` each chunk after its offset; from the start again unless it `is_right`."""
         request.caller.CopyFrom(self.caller)
+        request.large_chunks = self.connection.suits_one_message(progress.total)
 
         def call() -> None:
             request.offset = progress.done
-            for chunk in self.connection.download(request):
-                take(progress.done, chunk)
-                progress.reach(progress.done + len(chunk))
+            try:
+                for chunk in self.connection.download(request):
+                    take(progress.done, chunk)
+                    progress.reach(progress.done + len(chunk))
+            finally:
+                request.large_chunks = False
             if not is_right():
                 progress.reach(0)
                 raise DamagedTransfer("the download does not match its hash")
@@ -111,15 +115,16 @@ class Session:
 
     def upload(self, header: pb.UploadHeader, parts: Sequence[memoryview]) -> pb.Receipt:
         header.sender, header.resume = self._sender, False
-        chunk_bytes = CHUNK_BYTES
+        is_one = self.connection.suits_one_message(header.payload_bytes)
+        chunk_bytes = MAX_CHUNK_BYTES if is_one else CHUNK_BYTES
 
         def call() -> pb.Receipt:
             nonlocal chunk_bytes
             try:
                 return self.connection.send(header, parts, progress, chunk_bytes)
             except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # too slow for one chunk?
-                    chunk_bytes = _SMALL_CHUNK_BYTES
+                is_slow = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED  # for a whole chunk?
+                chunk_bytes = min(chunk_bytes, _SMALL_CHUNK_BYTES if is_slow else CHUNK_BYTES)
                 raise
             finally:
                 header.resume = True

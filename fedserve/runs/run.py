@@ -22,7 +22,7 @@ from fedserve.runs.upload import begin_upload, check_header
 from fedserve.site_metrics import Evaluation
 from fedserve.store.best import best_of
 from fedserve.wire import federation_pb2 as pb
-from fedserve.wire.chunks import after, as_bytes, frame
+from fedserve.wire.chunks import CHUNK_BYTES, MAX_CHUNK_BYTES, after, as_bytes, frame
 from fedserve.wire.options import MAX_POLL_SECONDS
 
 _jitter = random.Random()  # not the global generator, which a task may have seeded
@@ -127,7 +127,8 @@ class Run(Lifecycle):
             parts = model.since(request.since)
         else:
             parts = model.wide if request.wide else model.parts
-        messages = self._messages(loaded, client, frame(after(parts, request.offset)))
+        chunk_bytes = MAX_CHUNK_BYTES if request.large_chunks else CHUNK_BYTES
+        messages = self._messages(loaded, client, frame(after(parts, request.offset), chunk_bytes))
         return sum(map(len, parts)), messages
 
     async def _correction(

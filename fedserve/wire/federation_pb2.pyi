@@ -116,20 +116,22 @@ class Finished(_message.Message):
     def __init__(self, model_hash: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("caller", "hash", "correction", "offset", "wide", "since")
+    __slots__ = ("caller", "hash", "correction", "offset", "wide", "since", "large_chunks")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     HASH_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     WIDE_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
+    LARGE_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     hash: str
     correction: bool
     offset: int
     wide: bool
     since: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ..., correction: bool = ..., offset: _Optional[int] = ..., wide: bool = ..., since: _Optional[str] = ...) -> None: ...
+    large_chunks: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., hash: _Optional[str] = ..., correction: bool = ..., offset: _Optional[int] = ..., wide: bool = ..., since: _Optional[str] = ..., large_chunks: bool = ...) -> None: ...
 
 class DownloadResponse(_message.Message):
     __slots__ = ("chunk",)

@@ -45,6 +45,17 @@ def test_transfers_resume_on_a_link_that_never_lasts_for_a_whole_one(transfer):
     assert hashes[0] == hashes[1]
 
 
+def test_a_short_payload_that_is_cut_as_one_message_goes_on_in_chunks(monkeypatch):
+    monkeypatch.setattr("fedserve.client.connection._NEAR_SECONDS", 1000)
+    with (
+        federation(1, megabytes(2)) as f,
+        relay(f.server.address, cuts_after=1.3e6) as (address, _),
+        fedserve.Client(address, "site-0", patience_seconds=20) as client,
+    ):
+        f.server.open_round()
+        assert client.receive(f.models[0]).submit(1)
+
+
 def test_an_upload_that_was_damaged_before_its_cut_starts_again():
     with federation(1, megabytes(2)) as f:
         header, parts = f.open()[0].encode(1, np.ones(2 << 18))
@@ -137,7 +148,7 @@ def test_long_transfers_show_progress_only_on_a_terminal(monkeypatch, is_termina
 def test_a_steady_crawl_keeps_its_connection():
     """Long enough for a keepalive ping to wait behind the upload for over a minute."""
     with (
-        federation(1, megabytes(2)) as f,
+        federation(1, lambda: {"w": np.zeros(530_000, "f4")}) as f,
         relay(f.server.address, bytes_per_second=(2e4, None)) as (address, connections),
         fedserve.Client(address, "site-0", patience_seconds=0) as client,
     ):
