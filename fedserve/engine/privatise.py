@@ -56,10 +56,11 @@ def private_outcome(
 ) -> Outcome:
     """Before the noise. Each client's score is its update's length over the clip."""
     lengths = np.sqrt(updates.squared_norms)
-    weights = clip_factors(lengths, clip) / divisor
+    shrink = clip_factors(lengths, clip)
+    weights = shrink / divisor
     outcome = Outcome(None, rule.name)
     if isinstance(rule, ScreenEach):
-        outcome = rule.screen(updates, context, clip_factors(lengths, clip))
+        outcome = rule.screen(updates, context, shrink)
         weights *= np.clip(np.asarray(outcome.weights), 0, 1)
     total = updates.weighted_sum(weights) if weights.any() else None
     return replace(outcome, update=total, weights=weights, scores=lengths / clip)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedserve.kernels.base import Floats, Indices, UpdateMatrix
-from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.bounded import BoundedRule
 from fedserve.rules.krum import krum_scores, nearest_distances
 
 _ROUNDING = 1e-9  # of a score; more than all the subtractions from it can lose
@@ -38,18 +39,14 @@ def repeated_krum(squared_distances: Floats, f: int, count: int) -> list[int]:
     return picks
 
 
-class Bulyan(Rule):
+class Bulyan(BoundedRule):
     name = "bulyan"
     reads_every_row = True
     uses_distances = True
 
-    def __init__(self, *, f: int, strict: bool = True) -> None:
-        self.f = f
-        self.strict = strict
-
     @property
-    def min_updates(self) -> int:
-        return 4 * self.f + 3 if self.strict else 1
+    def bound(self) -> int:
+        return 4 * self.f + 3
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         n = updates.n

@@ -3,22 +3,15 @@
 import numpy as np
 
 from fedserve.kernels.base import UpdateMatrix
-from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.bounded import BoundedRule
 
 
-class ComparativeElimination(Rule):
+class ComparativeElimination(BoundedRule):
     """The plain mean of the n − f shortest updates. Needs n > 2f."""
 
     name = "cge"
     reads_every_row = True
-
-    def __init__(self, *, f: int, strict: bool = True) -> None:
-        self.f = f
-        self.strict = strict
-
-    @property
-    def min_updates(self) -> int:
-        return 2 * self.f + 1 if self.strict else 1
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         norms, count = np.sqrt(updates.squared_norms), max(1, updates.n - self.f)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedserve.kernels.base import Floats, UpdateMatrix, row_blocks
-from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.bounded import BoundedRule
 from fedserve.rules.parameters import whole
 
 
@@ -20,7 +21,7 @@ def krum_scores(squared_distances: Floats, f: int) -> Floats:
     return np.concatenate([nearest_distances(block, f).sum(axis=1) for block in blocks])
 
 
-class MultiKrum(Rule):
+class MultiKrum(BoundedRule):
     """The mean of the m updates with the lowest scores; by default m = n − f."""
 
     name = "multi-krum"
@@ -28,13 +29,12 @@ class MultiKrum(Rule):
     uses_distances = True
 
     def __init__(self, *, f: int, strict: bool = True, m: int | None = None) -> None:
-        self.f = f
-        self.strict = strict
+        super().__init__(f=f, strict=strict)
         self.m = None if m is None else whole("m", m, least=1)
 
     @property
-    def min_updates(self) -> int:
-        return max(2 * self.f + 3, (self.m or 0) + self.f) if self.strict else 1
+    def bound(self) -> int:
+        return max(2 * self.f + 3, (self.m or 0) + self.f)
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         scores = krum_scores(updates.squared_distances, self.f)

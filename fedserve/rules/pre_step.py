@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from fedserve.kernels.base import UpdateMatrix
 from fedserve.rules.base import Outcome, RoundContext, Rule, Validator
+from fedserve.rules.bounded import BoundedRule
 
 
-class PreStep(Rule):
+class PreStep(BoundedRule):
     """Hands `rule` other rows than the updates, and reports its outcome in terms of the updates."""
 
     key: ClassVar[str]
@@ -18,9 +19,8 @@ class PreStep(Rule):
     reads_every_row = True
 
     def __init__(self, rule: Rule, *, f: int, strict: bool) -> None:
+        super().__init__(f=f, strict=strict)
         self.rule = rule
-        self.f = f
-        self.strict = strict
         self.name = f"{self.key}+{rule.name}"
         self.needs = rule.needs
         self.remembers_clients = rule.remembers_clients
@@ -28,7 +28,7 @@ class PreStep(Rule):
 
     @property
     def min_updates(self) -> int:
-        return max(self.rule.min_updates, 2 * self.f + 1 if self.strict else 1)
+        return max(self.rule.min_updates, super().min_updates)
 
     @property
     def min_to_resist(self) -> int:

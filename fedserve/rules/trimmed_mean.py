@@ -3,26 +3,26 @@
 import math
 
 from fedserve.kernels.base import Floats, UpdateMatrix
-from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.bounded import BoundedRule
 from fedserve.rules.parameters import number
 
 
-class TrimmedMean(Rule):
+class TrimmedMean(BoundedRule):
     """Drops f values at each end, or a `fraction` of however many updates there are."""
 
     name = "trimmed-mean"
     reads_every_row = True
 
     def __init__(self, *, f: int, strict: bool = True, fraction: float | None = None) -> None:
-        self.f = f
-        self.strict = strict
+        super().__init__(f=f, strict=strict)
         if fraction is not None and fraction != 0:
             fraction = number("fraction", fraction, below=0.5)
         self.fraction = fraction
 
     @property
     def min_updates(self) -> int:
-        return 2 * self.f + 1 if self.strict and self.fraction is None else 1
+        return super().min_updates if self.fraction is None else 1
 
     @property
     def min_to_resist(self) -> int:
