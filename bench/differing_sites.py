@@ -21,14 +21,14 @@ from fedserve_lab.simulation import simulate
 _SCANNERS = ((1.0, 0.0), (0.3, 0.5), (2.0, -1.0), (4.0, 2.0))  # gain and offset
 
 
-class Pixels(nn.Flatten):
+class _Pixels(nn.Flatten):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return nn.functional.avg_pool2d(pixels / 255, 2).flatten(1)
 
 
 def garments(seed: int = 0) -> SimulationTask:
     """The packaged Fashion-MNIST sample, with a network that trains in seconds."""
-    model = nn.Sequential(Pixels(), mlp(196, 64, 10))
+    model = nn.Sequential(_Pixels(), mlp(196, 64, 10))
     config = {"learning_rate": 0.03, "local_epochs": 2, "batch_size": 50}
     return replace(
         fashion_mnist.make_mini_task(seed), model=model, config=config, client_examples=None

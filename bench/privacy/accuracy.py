@@ -23,6 +23,7 @@ from bench.field.problem import (
     unscaled,
 )
 from bench.field.sites import Sites
+from bench.field.suite import ATTACKING_SHARE
 from bench.field.tabular import regression
 from fedserve.config import RunConfig
 from fedserve.engine.engine import run_round
@@ -35,7 +36,6 @@ from fedserve.seeding import seeded
 from fedserve.tensors.state import ModelState
 
 SITES, PER_ROUND, ROUNDS, ROUNDS_PER_SITE = 2000, 250, 30, 4
-ATTACKING_SHARE = 0.3
 _EXAMPLES, _STEPS, _VALIDATION, _SCORED_ROUNDS = 24, 3, 500, 3
 
 
