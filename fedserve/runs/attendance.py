@@ -8,8 +8,9 @@ from itertools import chain, islice
 from typing import get_args
 
 from fedserve.rounds.machine import RoundMachine
-from fedserve.runs.snapshot import LatestRecord, SiteState, SiteStatus
+from fedserve.runs.snapshot import MAX_LISTED, LatestRecord, SiteState, SiteStatus
 
+_STATES: tuple[SiteState, ...] = get_args(SiteState)
 _EXAMINED = 1000
 """Of the enrolled sites, and of those heard last, so that `status` stays quick."""
 _OVERDUE = 2
@@ -63,25 +64,26 @@ class Attendance:
         enrolled: Iterable[str],
         records: Mapping[str, LatestRecord],
     ) -> list[SiteStatus]:
-        """Those of most concern first."""
+        """Those of most concern, in that order."""
         known = (
             enrolled,
             reversed(self._heard),
             machine.awaited() if machine else (),
             reversed(list(records)),
         )
+        now = time.monotonic()
+        ranked = sorted(
+            (_STATES.index(self._state(machine, client, now)), client)
+            for client in set(chain.from_iterable(islice(names, _EXAMINED) for names in known))
+        )
         found = []
-        for client in set(chain.from_iterable(islice(names, _EXAMINED) for names in known)):
+        for rank, client in ranked[:MAX_LISTED]:
             site, record = self._heard.get(client), records.get(client)
             last_heard = site.at if site else record.last_heard if record else None
-            found.append(
-                SiteStatus(
-                    client, self._state(machine, client), last_heard, site.note if site else None
-                )
-            )
-        return sorted(found, key=lambda site: (get_args(SiteState).index(site.state), site.name))
+            found.append(SiteStatus(client, _STATES[rank], last_heard, site.note if site else None))
+        return found
 
-    def _state(self, machine: RoundMachine | None, client: str) -> SiteState:
+    def _state(self, machine: RoundMachine | None, client: str, now: float) -> SiteState:
         site = self._heard.get(client)
         if site and site.ending:
             return site.ending
@@ -89,4 +91,4 @@ class Attendance:
             return "spent"
         if machine and machine.work_for(client):
             return "silent" if self.is_silent(client) else "training"
-        return "waiting" if machine and machine.presence.has(client, time.monotonic()) else "absent"
+        return "waiting" if machine and machine.presence.has(client, now) else "absent"

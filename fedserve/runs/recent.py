@@ -31,7 +31,10 @@ class RecentHistory:
         self.validation_score: float | None = None
         self.estimated_attackers: int | None = None
         self.metrics: dict[str, MetricStatus] = {}  # longest unreported first
-        self._alert: Alert | None = None
+        self.of_most_concern: list[LatestRecord] = []
+        self.alert: Alert | None = None
+        """The rule's; or else one for the sites that round after round have no update."""
+        self._rules_alert: Alert | None = None
         self._backdoors: dict[int, BackdoorStatus] = {}
 
     @classmethod
@@ -40,10 +43,20 @@ class RecentHistory:
         recent = cls()
         with suppress(StateError), RunReader(folder) as stored:
             for record in stored.history(last=recent_rounds(clients_per_round)):
-                recent.add(record)
+                recent._enter(record)
+        recent._sum_up()
         return recent
 
     def add(self, record: RoundRecord) -> None:
+        self._enter(record)
+        self._sum_up()
+
+    def _sum_up(self) -> None:
+        """Once a round, and not at every `status`."""
+        self.of_most_concern = sorted(self.clients.values(), key=_concern)[:MAX_LISTED]
+        self.alert = self._rules_alert or self._alert_of_failures()
+
+    def _enter(self, record: RoundRecord) -> None:
         self.last_round = record.outline()
         if record.status == "rolled-back":
             return
@@ -52,7 +65,7 @@ class RecentHistory:
             self.validation_score = record.validation_score
         if record.chosen:  # else the rule did not run, and its last word stands
             self.estimated_attackers = record.estimated_attackers
-            self._alert = Alert(record.number, record.alert) if record.alert else None
+            self._rules_alert = Alert(record.number, record.alert) if record.alert else None
         for backdoor in record.backdoors:
             self._add_backdoor(backdoor, record.number)
         for client in record.clients:
@@ -61,12 +74,9 @@ class RecentHistory:
         while len(self.clients) > MAX_CLIENTS:
             self.clients.popitem(last=False)
 
-    @property
-    def alert(self) -> Alert | None:
-        """The rule's; or else one for the sites that round after round have no update."""
-        last = self.last_round
-        if self._alert or last is None:
-            return self._alert
+    def _alert_of_failures(self) -> Alert | None:
+        if (last := self.last_round) is None:
+            return None
         failing = [
             row
             for row in self.clients.values()
@@ -104,9 +114,6 @@ class RecentHistory:
             replace(each, blamed=each.blamed[:MAX_LISTED], blamed_count=len(each.blamed))
             for each in sorted(latest, key=lambda each: each.target)
         ]
-
-    def of_most_concern(self, limit: int) -> list[LatestRecord]:
-        return sorted(self.clients.values(), key=_concern)[:limit]
 
 
 def _latest(

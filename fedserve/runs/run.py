@@ -322,15 +322,13 @@ class Run(Lifecycle):
             estimated_attackers=recent.estimated_attackers,
             alert=recent.alert,
             backdoors=recent.backdoors(),
-            clients=recent.of_most_concern(MAX_LISTED),
+            clients=recent.of_most_concern,
             client_count=len(recent.clients),
             metrics=[recent.metrics[name] for name in sorted(recent.metrics)],
         )
         if with_sites:
             present = self._loaded.machine if self._loaded else None
-            status.sites = self._attendance.sites(
-                present, self._hosting.enrolled(), recent.clients
-            )[:MAX_LISTED]
+            status.sites = self._attendance.sites(present, self._hosting.enrolled(), recent.clients)
         if self._loaded:
             machine, committer, now = self._loaded.machine, self._loaded.committer, time.monotonic()
             status.rule, status.min_clients = committer.setup.rule_name, committer.setup.quorum

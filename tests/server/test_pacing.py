@@ -50,6 +50,37 @@ def test_cancelled_and_stalled_callers_do_not_block_the_pacer():
     asyncio.run(scenario())
 
 
+def test_reads_that_end_together_resume_a_few_at_a_time_with_their_results_and_errors():
+    async def scenario():
+        pacer, resumed, passes = LoopPacer(), [], 0
+        arrivals = [asyncio.get_running_loop().create_future() for _ in range(100)]
+
+        async def read(arrival):
+            try:
+                return await arrival
+            finally:
+                resumed.append(passes)
+
+        async def transfer(arrival):
+            return await pacer.paced(read(arrival), len(arrivals))
+
+        tasks = [asyncio.create_task(transfer(arrival)) for arrival in arrivals]
+        await asyncio.sleep(0)
+        arrivals[0].set_exception(OSError())
+        for index, arrival in enumerate(arrivals[1:], 1):
+            arrival.set_result(index)
+        await asyncio.sleep(0)
+        tasks[-1].cancel()  # as it waits for its step
+        while not all(task.done() for task in tasks):
+            passes += 1
+            await asyncio.sleep(0)
+        assert isinstance(tasks[0].exception(), OSError) and tasks[-1].cancelled()
+        assert [task.result() for task in tasks[1:-1]] == list(range(1, 99))
+        assert len(resumed) == 100 and max(Counter(resumed).values()) <= 9
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(("seconds_per_task", "freed"), [(0, True), (3600, False)])
 def test_old_cycles_are_collected_when_due_and_only_then(monkeypatch, seconds_per_task, freed):
     monkeypatch.setattr(allocator, "_CHECK_SECONDS", 0)

@@ -39,6 +39,7 @@ class Transfers:
         held = nbytes if request.correction else min(nbytes, MAX_CHUNK_BYTES)
         with self._budget.reserve(site.run.name, site.client_id, held) as share:
             async with asyncio.timeout(None) as stall, aclosing(messages):
+                await self._pacer.step(len(self._budget))
                 async for chunk in messages:
                     self._note_progress(stall)
                     with share:
@@ -84,8 +85,7 @@ class Transfers:
             if news and news.is_due():
                 await news.tell()
             with share:
-                message = await context.read()
-            await self._pacer.step(len(self._budget))
+                message = await self._pacer.paced(context.read(), len(self._budget))
             if message is grpc.aio.EOF:
                 break
             if chunk := _chunk_in(message):
