@@ -6,7 +6,7 @@ import gc
 import platform
 import time
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from <malloc.h>
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from <malloc.h>
 _NEVER = 2**31 - 1
 _CHECK_SECONDS, _SECONDS_PER_TASK = 5, 0.03
 
@@ -19,7 +19,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc takes
+        mallopt(_M_MMAP_MAX, 0)  # else a vector of over 32 MiB is always fresh memory
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_ARENA_MAX, 1)
 
