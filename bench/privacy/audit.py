@@ -16,7 +16,7 @@ from scipy.stats import beta, norm
 import fedserve
 from fedserve.engine import privatise
 from fedserve.privacy.accounting import epsilon_of
-from fedserve.privacy.noise import noised
+from fedserve.privacy.noise import add_noise
 
 PRIVACY = {"clip": 1.0, "noise_multiplier": 1.5, "delta": 1e-5}
 ROUNDS_PER_TRIAL, CONFIDENCE = 2, 0.99
@@ -25,7 +25,7 @@ _VALUES, _CANARY_LENGTH = 32, 3.0
 SABOTAGES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "none": nullcontext,
     "half the noise": lambda: mock.patch.object(
-        privatise, "noised", lambda values, deviation, key: noised(values, deviation / 2, key)
+        privatise, "add_noise", lambda values, deviation, key: add_noise(values, deviation / 2, key)
     ),
     "no clipping": lambda: mock.patch.object(
         privatise, "clip_factors", lambda lengths, _: np.ones_like(lengths)

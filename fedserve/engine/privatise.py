@@ -14,7 +14,7 @@ from fedserve.errors import ConfigError
 from fedserve.kernels.base import UpdateMatrix
 from fedserve.names import some_of
 from fedserve.privacy.accounting import Mechanism
-from fedserve.privacy.noise import noised
+from fedserve.privacy.noise import add_noise
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.clipping import clip_factors
 from fedserve.rules.fedavg import FedAvg
@@ -69,6 +69,7 @@ def private_outcome(
 def with_noise(
     total: np.ndarray | None, size: int, mechanism: Mechanism, divisor: int, key: bytes
 ) -> np.ndarray:
-    """Also if no update was used: a round that changed nothing would tell as much."""
-    deviation = mechanism.noise_multiplier * mechanism.clip / divisor
-    return noised(np.zeros(size, np.float32) if total is None else total, deviation, key)
+    """In place. Also if no update was used: a round that changed nothing would tell as much."""
+    total = np.zeros(size, np.float32) if total is None else total
+    add_noise(total, mechanism.noise_multiplier * mechanism.clip / divisor, key)
+    return total

@@ -19,21 +19,19 @@ def new_key(seed: int | None, number: int) -> bytes:
     return hashlib.sha256(f"fedserve noise {seed} {number}".encode()).digest()
 
 
-def noised(values: NDArray[np.float32], deviation: float, key: bytes) -> NDArray[np.float32]:
+def add_noise(values: NDArray[np.float32], deviation: float, key: bytes) -> None:
     """The result lies on a coarse grid, as a float's last bits could tell noise from signal."""
     grid = 2.0 ** (math.floor(math.log2(deviation)) - _GRID_BITS)
     stream, zeros = (
         Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(),
         bytes(12 * _PAIRS),
     )
-    result = np.empty_like(values)
     for first in range(0, len(values), 2 * _PAIRS):
         part = values[first : first + 2 * _PAIRS]
         total = _normal(stream.update(zeros[: 12 * -(-len(part) // 2)]))[: len(part)]
         total *= np.float32(deviation / grid)
         total += part * np.float32(1 / grid)
-        np.multiply(np.rint(total, out=total), np.float32(grid), out=result[first:][: len(part)])
-    return result
+        np.multiply(np.rint(total, out=total), np.float32(grid), out=part)
 
 
 def _normal(random: bytes) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from scipy import stats
 from fedserve.config import RunConfig
 from fedserve.privacy.accounting import Mechanism, cost_of, epsilon_of
 from fedserve.privacy.ledger import Ledger
-from fedserve.privacy.noise import new_key, noised
+from fedserve.privacy.noise import add_noise, new_key
 
 
 @pytest.mark.parametrize("delta", [1e-3, 1e-5, 1e-9])
@@ -45,7 +45,7 @@ def test_extreme_costs_have_an_epsilon():
 @pytest.mark.parametrize("deviation", [1e-15, 0.3, 1e12])
 def test_the_noise_is_normal_independent_and_on_a_grid(deviation):
     signal = np.full(400_001, 2 * deviation, np.float32)
-    result = noised(signal, deviation, new_key(0, 1))
+    add_noise(result := signal.copy(), deviation, new_key(0, 1))
     noise = (result.astype(np.float64) - signal) / deviation
     assert stats.kstest(noise, "norm").pvalue > 0.001
     assert noise.std() == pytest.approx(1, abs=0.005) and 4 < np.abs(noise).max() < 6
