@@ -30,12 +30,13 @@ def export(
     Example: fedserve export state model.safetensors
     """
     from fedserve.store.directory import find_run
-    from fedserve.store.export import export_model, guarantee_of
+    from fedserve.store.export import export_model
 
     if best and number is not None:
         raise typer.BadParameter("give either --best or --round")
     folder = find_run(locate(state_dir).state_dir, run)
-    number, guarantee = export_model(folder, model, number, best), guarantee_of(folder)
+    guarantee = export_model(folder, model, number, best)
+    number = guarantee.pop("round")
     if as_json:
         print_json(
             {"version": 1, "run": folder.name, "round": number, "file": str(model), **guarantee}

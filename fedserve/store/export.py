@@ -14,18 +14,20 @@ from fedserve.tensors.state import Arrays, ModelState
 _TORCH_SUFFIXES = (".pt", ".pth")
 
 
-def export_model(folder: Path, target: Path, number: int | None, best: bool = False) -> int:
-    """Returns the model's round."""
+def export_model(
+    folder: Path, target: Path, number: int | None, best: bool = False
+) -> dict[str, Any]:
+    """Returns what it has noted in the file: the round, and a private run's guarantee."""
     refuse_inside(folder.parent.parent, target)
     check_writable(target)
     with RunReader(folder) as stored:
         number, state = stored.kept_model(_best_round(stored) if best else number)
-    metadata = {"round": number, **guarantee_of(folder)}  # read after the model, so as to cover it
+    metadata = {"round": number, **_guarantee(folder)}  # read after the model, so as to cover it
     write_model(state, target, {f"fedserve_{key}": str(x) for key, x in metadata.items()})
-    return number
+    return metadata
 
 
-def guarantee_of(folder: Path) -> dict[str, Any]:
+def _guarantee(folder: Path) -> dict[str, Any]:
     """Of a private run as a whole, since later rounds may lead to a model's being chosen."""
     with RunReader(folder) as stored:
         if not (privacy := stored.settings()["privacy"]):

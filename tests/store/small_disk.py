@@ -74,7 +74,9 @@ def read_only(folder):
         shutil.copytree(folder / "backup/stopped", folder / "backup/bare", ignore=without_index)
     subprocess.run(["mount", "-o", "remount,bind,ro", folder / "backup"], check=True)
     for copy in ("stopped", "live", "bare"):
-        assert export_model(folder / "backup" / copy / "runs/default", folder / "model", None) == 2
+        assert export_model(folder / "backup" / copy / "runs/default", folder / "model", None) == {
+            "round": 2
+        }
 
 
 def operated(folder):

@@ -75,7 +75,9 @@ def test_with_no_whole_checkpoint_the_server_refuses_and_removes_nothing(state):
     with pytest.raises(StateError, match=r"00000004-optimizer.*no kept round is whole"):
         start(state)
     assert files_in(state) == before
-    assert export_model(state / "runs/default", state.parent / "saved.safetensors", None) == 4
+    assert export_model(state / "runs/default", state.parent / "saved.safetensors", None) == {
+        "round": 4
+    }
 
 
 def test_damage_under_a_running_server_never_reaches_the_model(state):

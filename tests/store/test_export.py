@@ -35,7 +35,7 @@ def test_an_export_whose_round_is_pruned_under_it_takes_the_newest(state, tmp_pa
             return read(*arguments)
 
         monkeypatch.setattr(reader, "read_checked", overtaken)
-        assert export_model(state / "runs/default", tmp_path / "model", None) == 6
+        assert export_model(state / "runs/default", tmp_path / "model", None) == {"round": 6}
         np.testing.assert_equal(load_file(tmp_path / "model"), sites.server.weights())
 
 
