@@ -52,7 +52,7 @@ def assign_blame(
 def _harm_alone(
     setup: Setup, before: EngineState, sent: Contribution, faults: Sequence[Fault]
 ) -> str | None:
-    row, layout = setup.backend.to_host(sent.row), setup.layout
+    row, layout = setup.backend.to_host(setup.backend.vector_of(sent.row)), setup.layout
     model = before.model.stepped(row)
     moments = optimise(setup.config.optimizer, before.moments, row, layout.parameter_count).moments
     if harm := overflow(model, moments):

@@ -44,7 +44,8 @@ def next_variates(setup: Setup, vectors: StoredVectors, proposal: Proposal) -> d
     mean = vectors.get(_MEAN)
     with np.errstate(over="ignore", invalid="ignore"):
         fresh = {
-            each.client_id: backend.to_host(each.row[:size]) / np.float32(-each.step_sum)
+            each.client_id: backend.to_host(backend.vector_of(each.row[:size]))
+            / np.float32(-each.step_sum)
             - _difference(mean, vectors.get(_key(each.client_id)), size)
             for each in sent
         }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.history import ClientRecord, RoundRecord
-from fedserve.kernels.base import Vector
+from fedserve.kernels.base import Row
 from fedserve.site_metrics import Evaluation, Metrics
 from fedserve.tensors.state import ModelState
 
@@ -41,7 +41,7 @@ class Contribution:
     """An update that has passed the checks on its form."""
 
     client_id: str
-    row: Vector
+    row: Row
     """The engine may overwrite it."""
     integers: NDArray[np.int64]
     examples: int

@@ -24,7 +24,8 @@ def weigh(config: RunConfig, contributions: Sequence[Contribution]) -> list[Weig
     if config.buffer_size:
         for sent in contributions:
             if sent.staleness:
-                sent.row[...] *= np.float32((1 + sent.staleness) ** -0.5)
+                row = sent.row
+                row *= np.float32((1 + sent.staleness) ** -0.5)
     if config.weighting == "equal" or config.buffer_size or not contributions:
         return [Weighed(sent, 1) for sent in contributions]
     return list(map(Weighed, contributions, _capped_examples(contributions)))

@@ -17,6 +17,12 @@ from fedserve.kernels.codec import codec
 Vector: TypeAlias = Any
 """A contiguous float32 vector in the back end's memory: a NumPy or a CuPy array."""
 
+Row: TypeAlias = Any
+"""A vector, or what stands for one that lies elsewhere: on the host of a card, or on other ranks.
+
+It can be sliced, scaled with `*=` and put in a matrix, whose `rows` give the vector itself.
+"""
+
 Floats: TypeAlias = NDArray[np.float64]
 """A small result (n or n×n values), always on the host."""
 Indices: TypeAlias = NDArray[np.intp]
@@ -47,6 +53,8 @@ class UpdateMatrix(ABC):
     def __init__(self, backend: Backend, rows: Sequence[Vector], d: int | None = None) -> None:
         self.backend = backend
         self.rows = rows
+        """Asking for one may copy it, if it is `held` elsewhere."""
+        self.held: Sequence[Row] = rows
         self.n = len(rows)
         self.d = len(rows[0]) if d is None else d
         self._trimmed_means: dict[int, Vector] = {}
@@ -54,11 +62,28 @@ class UpdateMatrix(ABC):
 
     def take(self, indices: Sequence[int] | NDArray[np.intp]) -> UpdateMatrix:
         """The given rows, without a copy."""
-        return self.backend.matrix([self.rows[index] for index in indices])
+        return self.backend.matrix([self.held[index] for index in indices])
 
     def columns(self, start: int, stop: int) -> UpdateMatrix:
         """The given columns, without a copy."""
-        return self.backend.matrix([row[start:stop] for row in self.rows])
+        return self.backend.matrix([row[start:stop] for row in self.held])
+
+    def joined(self, vector: Vector) -> UpdateMatrix:
+        """With one more row."""
+        return self.backend.matrix([*self.held, vector])
+
+    def scaled(self, factors: Floats) -> UpdateMatrix:
+        """Each row times its factor. One whose factor is 1 is not copied."""
+        return self.backend.matrix(
+            [
+                row if factor == 1 else self.backend.matrix([row]).weighted_sum([factor])
+                for row, factor in zip(self.held, factors, strict=True)
+            ]
+        )
+
+    def means_of(self, groups: Mask) -> UpdateMatrix:
+        """For each row of the m×n `groups`, the mean of the rows that it marks."""
+        return self.backend.matrix([self._weighted_sum(group / group.sum()) for group in groups])
 
     @cached_property
     def squared_distances(self) -> Floats:
@@ -91,10 +116,6 @@ class UpdateMatrix(ABC):
         weights = np.ascontiguousarray(weights, dtype=np.float64)
         prefetched = self._weighted_sums.get(weights.tobytes())
         return self._weighted_sum(weights) if prefetched is None else prefetched
-
-    def means_of(self, groups: Mask) -> list[Vector]:
-        """For each row of the m×n `groups`, the mean of the rows that it marks."""
-        return [self._weighted_sum(group / group.sum()) for group in groups]
 
     def prefetch(
         self, trims: Sequence[int], weights: ArrayLike | None = None, *, distances: bool = False
@@ -169,7 +190,7 @@ class RowStore(ABC):
         return is_good
 
     @abstractmethod
-    def row(self, slot: int) -> Vector:
+    def row(self, slot: int) -> Row:
         """A view of a row, for work that is ordered after every earlier `write`."""
 
     @abstractmethod
@@ -189,8 +210,11 @@ class Backend(ABC):
         """One line for logs and `fedserve doctor`."""
 
     @abstractmethod
-    def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
-        """A view of equally long vectors, or of a 2-D array whose rows are contiguous."""
+    def matrix(self, rows: Sequence[Row] | Any) -> UpdateMatrix:
+        """A view of equally long rows, or of a 2-D array whose rows are contiguous."""
+
+    def vector_of(self, row: Row) -> Vector:
+        return self.matrix([row]).rows[0]
 
     @abstractmethod
     def row_store(

@@ -46,7 +46,7 @@ class CpuMatrix(UpdateMatrix):
         self._kernels = backend.bind(rows)
         super().__init__(backend, rows)
 
-    def _joined(self, indices: Indices, vector: Vector) -> CpuMatrix:
+    def _some_and(self, indices: Indices, vector: Vector) -> CpuMatrix:
         """The given rows and one more."""
         return self.backend.matrix([*(self.rows[index] for index in indices), vector])
 
@@ -65,7 +65,7 @@ class CpuMatrix(UpdateMatrix):
             raise ValueError("at least one value must be kept")
         return self._kernels.order_statistics([], keep, None)[0]
 
-    def means_of(self, groups: Mask) -> list[Vector]:
+    def means_of(self, groups: Mask) -> UpdateMatrix:
         sizes = groups.sum(axis=1, keepdims=True)
         if len(groups) <= _MEANS_ONE_BY_ONE or 2 * sizes.min() <= self.n:
             return super().means_of(groups)
@@ -73,11 +73,12 @@ class CpuMatrix(UpdateMatrix):
         common = groups.all(axis=0)
         shared = int(common.sum())
         others = np.flatnonzero(groups.any(axis=0) & ~common)
-        matrix = self._joined(others, self._weighted_sum(np.where(common, 1 / max(1, shared), 0)))
+        matrix = self._some_and(others, self._weighted_sum(np.where(common, 1 / max(1, shared), 0)))
         counts = np.column_stack([groups[:, others], np.full(len(groups), shared)])
         # The median lies among the values of any majority, so differences from it keep their
         # precision however large the rows' common part is.
-        return matrix._kernels.means(counts / sizes, self.median()) or super().means_of(groups)
+        means = matrix._kernels.means(counts / sizes, self.median())
+        return self.backend.matrix(means) if means else super().means_of(groups)
 
     def _squared_distances(self) -> Floats:
         return self._kernels.pair_products(difference=True)

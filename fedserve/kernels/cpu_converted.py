@@ -31,7 +31,7 @@ class ConvertedMatrix(CpuMatrix):
     def take(self, indices: Sequence[int] | Indices) -> ConvertedMatrix:
         return ConvertedMatrix(self.backend, [self._stored[i] for i in indices], self._centre)
 
-    def _joined(self, indices: Indices, vector: Vector) -> ConvertedMatrix:
+    def _some_and(self, indices: Indices, vector: Vector) -> ConvertedMatrix:
         stored = [*(self._stored[index] for index in indices), vector]
         return ConvertedMatrix(self.backend, stored, self._centre)
 

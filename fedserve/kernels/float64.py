@@ -77,11 +77,11 @@ class Float64Matrix(UpdateMatrix):
         centre, residuals = self._centred
         return centre + residuals.mean_around_median(keep)
 
-    def means_of(self, groups: Mask) -> list[Vector]:
+    def means_of(self, groups: Mask) -> UpdateMatrix:
         if 2 * groups.sum(axis=1).min() <= self.n:  # the median may lie far from such a group
             return super().means_of(groups)
         centre, residuals = self._centred
-        return [centre + mean for mean in residuals.means_of(groups)]
+        return self.backend.matrix([centre + mean for mean in residuals.means_of(groups).rows])
 
     def _squared_distances(self) -> Floats:
         return self._centred[1].squared_distances

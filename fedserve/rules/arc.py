@@ -19,10 +19,6 @@ class AdaptiveClipping(PreStep):
         n, f = updates.n, min(self.f, updates.n // 2)  # lenient: a larger f would clip fewer
         norms = np.sqrt(updates.squared_norms)
         factors = clip_factors(norms, np.sort(norms)[n - 1 - 2 * f * (n - f) // n])
-        rows = [
-            row if factor == 1 else updates.backend.matrix([row]).weighted_sum([factor])
-            for row, factor in zip(updates.rows, factors, strict=True)
-        ]
-        outcome = self.rule.aggregate(updates.backend.matrix(rows), context)
+        outcome = self.rule.aggregate(updates.scaled(factors), context)
         weights = None if outcome.weights is None else factors * outcome.weights
         return replace(outcome, weights=weights)

@@ -46,7 +46,7 @@ class Bucketing(PreStep):
             enrolled_examples=None,
             claimed_examples=None,
         )
-        outcome = self.rule.aggregate(updates.backend.matrix(means), of_groups)
+        outcome = self.rule.aggregate(means, of_groups)
 
         def by_row(words: Mapping[int, str]) -> dict[int, str]:
             return {row: words[group] for row, group in enumerate(group_of) if group in words}

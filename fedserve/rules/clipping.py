@@ -53,7 +53,7 @@ class CenteredClipping(Rule):
             distances = np.sqrt(updates.squared_distances_to(centre))
             radius = float(np.median(distances)) if self.tau is None else self.tau
             weights = clip_factors(distances, radius) / updates.n
-            with_centre = backend.matrix([*updates.rows, centre])
+            with_centre = updates.joined(centre)
             centre = with_centre.weighted_sum([*weights, max(0.0, 1 - weights.sum())])
         context.vectors[self.name] = backend.to_host(centre).copy()
         return Outcome(centre, self.name, weights=weights, scores=distances)

@@ -28,8 +28,9 @@ class NearestNeighbourMixing(PreStep):
         nearest = _nearest(updates.squared_distances, count)
         # Honest rows mostly share their neighbours, and then share one vector.
         distinct = {group.tobytes(): group for group in nearest}
-        means = dict(zip(distinct, updates.means_of(np.array([*distinct.values()])), strict=True))
-        mixed = updates.backend.matrix([means[group.tobytes()] for group in nearest])
+        places = {key: place for place, key in enumerate(distinct)}
+        means = updates.means_of(np.array([*distinct.values()]))
+        mixed = means.take([places[group.tobytes()] for group in nearest])
         outcome = self.rule.aggregate(mixed, context)
         weights = None if outcome.weights is None else np.asarray(outcome.weights) @ nearest / count
         return replace(outcome, weights=weights)

@@ -160,11 +160,11 @@ class Committer:
             self._store.save_progress({**progress, "held": self._hold(to_hold)})
 
     def _hold(self, entries: Sequence[Entry]) -> dict[str, list[Any]]:
-        earlier, self._held = self._held, {}
+        earlier, self._held, backend = self._held, {}, self.setup.backend
         for entry in entries:
             update, fields = entry.update, earlier.get(entry.client_id)
             if not fields or fields[2] != update.checksum:
-                floats = self.setup.backend.to_host(self.rows.row(entry.slot))
+                floats = backend.to_host(backend.vector_of(self.rows.row(entry.slot)))
                 name = self._store.held.write({"floats": floats, "integers": update.integers})
                 fields = [
                     name,

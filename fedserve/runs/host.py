@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from fedserve.config import Config, RunConfig
 from fedserve.errors import ConfigError, DiskError, FedserveError, unknown_choice
 from fedserve.history import RoundRecord
+from fedserve.kernels.base import Backend
 from fedserve.runs.allowlist import check_allowed
 from fedserve.runs.embedding import Embedding
 from fedserve.runs.loading import Hosting, Origin
@@ -25,6 +26,7 @@ class RunHost:
         """Each is called on the event loop with a run's name and each of its rounds."""
         self.admits: Callable[[str, str], bool] = lambda run, client: True
         self.enrolled: Callable[[str], Iterable[str]] = lambda run: ()
+        self.spread: Callable[[Backend], Backend] = lambda backend: backend
         self.draining = False
         self._drivers: dict[str, asyncio.Task[None]] = {}
         self._adding = asyncio.Lock()
@@ -114,6 +116,7 @@ class RunHost:
             lambda: self.enrolled(config.name),
             lambda wanted: check_allowed(wanted, self._file),
             on_round,
+            self.spread,
         )
         run = Run(config, self.config, origin, embedding, hosting)
         try:

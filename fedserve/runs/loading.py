@@ -12,6 +12,7 @@ from typing import Literal, cast
 from fedserve.config import RunConfig, ServerConfig
 from fedserve.errors import DiskError, FedserveError, TaskError
 from fedserve.history import RoundRecord
+from fedserve.kernels.base import Backend
 from fedserve.names import error_line, one_line
 from fedserve.rounds.machine import RoundMachine
 from fedserve.runs.attendance import Attendance
@@ -43,6 +44,8 @@ class Hosting:
     permit: Callable[[RunConfig], None]
     """Raises for settings that an operator may not give."""
     on_round: Callable[[RoundRecord], None]
+    spread: Callable[[Backend], Backend]
+    """Over the server's ranks, if it has several."""
 
 
 @dataclass
@@ -127,8 +130,10 @@ class Loading:
         """Starts from what is on disk, just as after a crash."""
         await self._unload()
         try:
-            arguments = self._given, self._server, self.origin, self.embedding, self._hosting.permit
-            machine, committer, helm = await self._worker.do(lambda: open_run(*arguments))
+            run, hosting = (self._given, self._server, self.origin, self.embedding), self._hosting
+            machine, committer, helm = await self._worker.do(
+                lambda: open_run(*run, hosting.permit, hosting.spread)
+            )
             self.config, self.on_round = committer.setup.config, committer.setup.task.on_round
         finally:
             self._recent = await self._worker.do(

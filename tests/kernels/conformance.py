@@ -15,6 +15,10 @@ def on(backend, rows):
     return backend.matrix(backend.from_host(np.asarray(rows, dtype=np.float32)))
 
 
+def host_row(backend, row):
+    return backend.to_host(backend.vector_of(row))
+
+
 def vector_of(backend, matrix):
     return backend.from_host(np.linspace(-1, 1, matrix.d, dtype=np.float32))
 
@@ -179,8 +183,16 @@ class Conformance:
     def test_means_of_groups(self, backend, name, size):
         rows = make_rows(name, 13, 150)
         groups = np.random.default_rng(0).permuted(np.tile(np.arange(13) < size, (8, 1)), axis=1)
-        for group, mean in zip(groups, on(backend, rows).means_of(groups), strict=True):
+        for group, mean in zip(groups, on(backend, rows).means_of(groups).rows, strict=True):
             reference.check_mean(backend.to_host(mean), rows[group].astype(np.float64))
+
+    def test_scaled_and_joined_rows(self, backend):
+        rows, factors = make_rows("normal", 5, 150), np.array([0.5, 1, -2, 1])
+        extra = backend.from_host(rows[4, 20:].copy())
+        matrix = on(backend, rows[:4]).columns(20, 150).scaled(factors).joined(extra)
+        expected = rows[:, 20:] * np.float32([*factors, 1])[:, None]
+        np.testing.assert_array_equal([backend.to_host(row) for row in matrix.rows], expected)
+        reference.check_trimmed_mean(backend.to_host(matrix.median()), expected, 2)
 
     def test_rows_of_weight_zero_are_not_read(self, backend):
         matrix = on(backend, [[1, 2], [np.nan, np.inf], [3, 4]])
@@ -235,7 +247,7 @@ class Conformance:
             for offset, slot in itertools.product(range(0, 4004, chunk), [2, 0, 1]):
                 store.write(slot, offset, memoryview(rows[slot].tobytes())[offset : offset + chunk])
             stored = [store.row(slot) for slot in range(3)]
-            np.testing.assert_array_equal([backend.to_host(row) for row in stored], rows)
+            np.testing.assert_array_equal([host_row(backend, row) for row in stored], rows)
             reference.check_trimmed_mean(backend.to_host(backend.matrix(stored).median()), rows, 1)
         store.close()
 
@@ -248,7 +260,7 @@ class Conformance:
         assert store.decode(1, slice(0, count + 67), np.ones(count + 67, "f4").view("u1").data, 32)
         assert store.decode(1, slice(64, 64 + count), data.reshape(-1).data, bits)
         expected = np.pad(blocks.decode(data, bits)[:count], (64, 3), constant_values=1)
-        assert backend.to_host(store.row(1)).tobytes() == expected.tobytes()
+        assert host_row(backend, store.row(1)).tobytes() == expected.tobytes()
         data[-1, 1] = 0xFF
         assert not store.decode(0, slice(0, count), data.reshape(-1).data, bits)
         store.close()
