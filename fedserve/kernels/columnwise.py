@@ -53,6 +53,10 @@ class Job(NamedTuple):
     def for_columns(self, start: int, stop: int) -> Job:
         return self if self.vector is None else self._replace(vector=self.vector[start:stop])
 
+    def rows_made(self, n: int) -> int:
+        """By a job that makes rows, from n."""
+        return {Kind.MEANS_OF: len(self.weights) // n, Kind.SCALED: n, Kind.COPY: 1}[self.kind]
+
     def on(self, matrix: UpdateMatrix) -> Answer:
         match self.kind:
             case Kind.ROW:
