@@ -229,6 +229,8 @@ class ServerConfig(StrictModel):
     device: Device = "auto"
     threads: PositiveInt | None = None
     memory_budget_mb: PositiveInt | None = None
+    shard_interface: str | None = None
+    """Under torchrun, the private network that the ranks use in place of loopback."""
     allowed_tasks: list[str] = []
     allowed_paths: list[Path] = []
     """Where a run that an operator starts may read."""

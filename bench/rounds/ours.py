@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.results import Role
 from bench.rounds.contender import Contender, Job, hold
@@ -47,6 +48,8 @@ def take_part(pipe: Pipe, options: Mapping[str, Any], site: int, workload: Workl
 class Fedserve(Contender):
     """With a `variant`, it is the server under other `[server]` and `[run]` keys."""
 
+    ranks = 1
+
     def __init__(
         self,
         workload: Workload,
@@ -64,7 +67,7 @@ class Fedserve(Contender):
         self.server = ServerProcess(stack, self._folder, workload, *self._keys)
         self.address = self.server.address
         self.prepare()
-        return self.server.start()
+        return self.server.start(self.ranks)
 
     def prepare(self) -> None:
         """What an operator does before the first start."""
@@ -75,6 +78,16 @@ class Fedserve(Contender):
     def clients(self) -> list[Job]:
         sites = range(self.workload.n)
         return [(take_part, self.client_options(site), site, self.workload) for site in sites]
+
+    def per_round(self, counter: str, label: str) -> float:
+        """From the server's metrics."""
+        (total,) = (
+            sample.value
+            for family in text_string_to_metric_families(self.server.get("/metrics"))
+            for sample in family.samples
+            if sample.name == counter and label in sample.labels.values()
+        )
+        return total / self.played
 
     def phases(self) -> dict[str, float]:
         records = self.server.history()[self.warm_up_rounds :]

@@ -78,6 +78,12 @@ def kill_family(process: subprocess.Popen[bytes]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def python_for(ranks: int, *options: str) -> list[str]:
+    """The start of a command that runs Python once, or under torchrun on loopback."""
+    torchrun = "-m", "torch.distributed.run", "--rdzv-backend=loopback", f"--nproc-per-node={ranks}"
+    return [sys.executable, *torchrun, *options] if ranks > 1 else [sys.executable]
+
+
 def free_address() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

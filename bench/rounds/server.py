@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from http import HTTPStatus
@@ -11,7 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench.rounds.processes import CHECKOUT, PATIENCE_SECONDS, free_address, wait_until_listening
+from bench.rounds.processes import (
+    CHECKOUT,
+    PATIENCE_SECONDS,
+    free_address,
+    kill_family,
+    python_for,
+    wait_until_listening,
+)
 from bench.rounds.workload import Workload
 from fedserve.errors import FedserveError
 from fedserve.history import RoundRecord
@@ -56,13 +62,13 @@ class ServerProcess:
             _table("server", server) + _table("run", run) + _table("run.task_params", sizes)
         )
 
-    def start(self) -> int:
+    def start(self, ranks: int = 1) -> int:
         log = self._home / "log"
         with log.open("w") as output:
-            command = [sys.executable, "-m", "fedserve", "serve", str(self.config)]
+            command = [*python_for(ranks), "-m", "fedserve", "serve", str(self.config)]
             process = subprocess.Popen(command, cwd=CHECKOUT, stdout=output, stderr=output)
         self._stack.enter_context(process)
-        self._stack.callback(process.kill)
+        self._stack.callback(kill_family, process)
         wait_until_listening(
             self.address,
             lambda: None if process.poll() is None else log.read_text().strip() or "it died",

@@ -1,11 +1,10 @@
 """The `scale` suite and its targets."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from bench.harness import WrongResult
 from bench.machine import describe_machine
@@ -15,17 +14,20 @@ from bench.rounds.ours import Fedserve
 from bench.rounds.workload import Workload
 from bench.scale.crowd import Crowd
 from bench.scale.huge import Huge
+from bench.scale.shards import Sharded
 from fedserve.errors import unknown_choice
 from fedserve.kernels.cpu import CpuBackend
 from fedserve.wire.options import MAX_POLL_SECONDS
 
-CASES = ("uploading", "connected", "huge", "spill", "bfloat16")
+CASES = ("uploading", "connected", "huge", "spill", "bfloat16", "shards")
 STATUS = "status"
 
 _CROWD_MODEL = 250_000
 _UPLOADING, _CONNECTED, _SELECTED = 1_000, 10_000, 100
 _HUGE_MODEL = 540_000_000  # 2.01 GiB
 _MEDIUM_MODEL, _MEDIUM_CLIENTS = 100 << 17, 8  # 50 MiB: budgets come out as whole MiB
+_SHARDED = {_MEDIUM_CLIENTS: (2, 3), 3 * _MEDIUM_CLIENTS: (3,)}  # updates -> ranks
+_UPLOADS = "fedserve_transfer_bytes_total", "upload"
 
 
 class ScaleSuite:
@@ -89,11 +91,7 @@ class ScaleSuite:
             Fedserve(workload, self._folder, "spilled", budget) as spilled,
         ):
             take_turns([resident, spilled], self._seconds)
-            for ours, theirs in zip(
-                *(c.server.history() for c in (resident, spilled)), strict=False
-            ):
-                if ours.model_hash != theirs.model_hash:
-                    raise WrongResult(f"spilling changed the model of round {ours.number}")
+            _require_same_models(resident, spilled)
             self._record("spill", resident)
             return self._record("spill", spilled)
 
@@ -103,22 +101,40 @@ class ScaleSuite:
         narrow.tolerance = 4 * 2**-9  # half a unit in the last place, for a median below 4
         with Fedserve(workload, self._folder) as wide, narrow:
             take_turns([wide, narrow], self._seconds)
-            share = _uploaded_per_round(narrow) / _uploaded_per_round(wide)
+            share = narrow.per_round(*_UPLOADS) / wide.per_round(*_UPLOADS)
             name = f"bfloat16, d = {workload.d:,}: upload bytes against float32"
             self.report.targets.append(Target(name, share, "at most", 0.5))
             self._record("bfloat16", wide)
             return self._record("bfloat16", narrow)
 
+    def _shards(self, divisor: int) -> Measurement:
+        d, traffic = _MEDIUM_MODEL // divisor, []
+        for n, rank_counts in _SHARDED.items():
+            workload = Workload("median", n, d)
+            with ExitStack() as stack:
+                alone = stack.enter_context(Fedserve(workload, self._folder))
+                spread = [
+                    stack.enter_context(Sharded(workload, self._folder, k)) for k in rank_counts
+                ]
+                take_turns([alone, *spread], self._seconds)
+                cpu = self._record("shards", alone).cpu
+                for each in spread:
+                    _require_same_models(alone, each)
+                    self.report.measurements.append(latest := each.measured())
+                    self.report.targets += each.targets(latest, cpu)
+                traffic.append(spread[-1].per_round("fedserve_shard_bytes_total", "rules"))
+        name = f"shards, d = {d:,}: the rule's traffic at three times the updates"
+        self.report.targets.append(Target(name, traffic[1] / traffic[0], "at most", 1.01))
+        self.report.notes.append(
+            f"With 3 ranks and d = {d:,}, the rule moves {traffic[1] / (4 * d):.2f} model sizes."
+        )
+        return latest
 
-def _uploaded_per_round(contender: Fedserve) -> float:
-    families = text_string_to_metric_families(contender.server.get("/metrics"))
-    (uploaded,) = (
-        sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == "fedserve_transfer_bytes_total" and sample.labels["direction"] == "upload"
-    )
-    return uploaded / contender.played
+
+def _require_same_models(plain: Fedserve, other: Fedserve) -> None:
+    for ours, theirs in zip(plain.server.history(), other.server.history(), strict=False):
+        if ours.model_hash != theirs.model_hash:
+            raise WrongResult(f"{other.name} has another model in round {ours.number}")
 
 
 def _growth(case: str, small: Measurement, large: Measurement) -> Iterator[Target]:

@@ -25,6 +25,8 @@ def serve(
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C. The same command resumes after a crash.
 
+    Under torchrun, the first rank serves, and every rank holds a share of the updates.
+
     Example: fedserve serve fedserve.toml --log-format json
     """
     import asyncio
@@ -38,10 +40,12 @@ def serve(
     from fedserve.config import load_config
     from fedserve.server.monitor.logs import configure_logging
     from fedserve.server.process import serve_until_signalled
+    from fedserve.server.shards import other_ranks
 
     # PyTorch's threads spin by default, which makes validation crawl on cores that others use too.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     settings = load_config(config)
     sys.path.append(str(config.resolve().parent))  # a task's module may lie beside the config
     configure_logging(log_format is LogFormat.json, log_level)
-    asyncio.run(serve_until_signalled(settings, exit_when_done))
+    with other_ranks(settings.server) as ranks:
+        asyncio.run(serve_until_signalled(settings, exit_when_done, ranks))

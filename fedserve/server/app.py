@@ -6,6 +6,8 @@ import math
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -31,6 +33,9 @@ from fedserve.store.directory import lock
 from fedserve.wire.addresses import is_loopback, split_address
 from fedserve.wire.options import SERVER_OPTIONS, SERVICE
 
+if TYPE_CHECKING:
+    from fedserve.kernels.shards.ranks import Ranks
+
 log = logging.getLogger("fedserve")
 
 DRAIN_SECONDS = 10
@@ -40,12 +45,21 @@ _RENEWAL_CHECK_SECONDS = 3600
 
 class App:
     def __init__(
-        self, config: Config, embedding: Embedding | None = None, exits_when_done: bool = False
+        self,
+        config: Config,
+        embedding: Embedding | None = None,
+        exits_when_done: bool = False,
+        ranks: "Ranks | None" = None,
     ) -> None:
         self.config = config
         self.status = ServerStatus(config.server.listen, time.time())
         self.host = RunHost(config)
         self.host.listeners.append(log_round)
+        self._ranks = ranks
+        if ranks:
+            from fedserve.kernels.shards.backend import ShardedBackend
+
+            self.host.spread = partial(ShardedBackend, ranks)
         self._embedding, self._exits_when_done = embedding or Embedding(), exits_when_done
         self._refused_calls: Counter[str] = Counter()
         self._teardown = AsyncExitStack()
@@ -113,7 +127,8 @@ class App:
         from fedserve.server.monitor.metrics import Metrics
         from fedserve.server.monitor.web import Web
 
-        metrics = Metrics(self.host, self.status, self._refused_calls)
+        between_ranks = self._ranks.link.moved if self._ranks else {}
+        metrics = Metrics(self.host, self.status, self._refused_calls, between_ranks)
         web = Web(self.host, self.status, metrics, self._authenticator.may_view)
         self.status.http = await web.open()
         stack.push_async_callback(web.close)

@@ -7,16 +7,22 @@ import os
 import resource
 import signal
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from fedserve.config import Config
 from fedserve.seeding import claim_process
 from fedserve.server.allocator import collect_garbage, keep_freed_memory
 from fedserve.server.app import App
 
+if TYPE_CHECKING:
+    from fedserve.kernels.shards.ranks import Ranks
+
 log = logging.getLogger("fedserve")
 
 
-async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
+async def serve_until_signalled(
+    config: Config, exit_when_done: bool, ranks: "Ranks | None" = None
+) -> None:
     keep_freed_memory()  # before gRPC has threads
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each connected client takes a descriptor
@@ -32,7 +38,7 @@ async def serve_until_signalled(config: Config, exit_when_done: bool) -> None:
         asyncio.get_running_loop().add_signal_handler(number, begin_shutdown)
     os.register_at_fork(after_in_child=_stop_listening_for_signals)
     claim_process()
-    app = App(config, exits_when_done=exit_when_done)
+    app = App(config, exits_when_done=exit_when_done, ranks=ranks)
     await app.start()
     gc.collect()
     gc.freeze()  # else each full collection walks all of torch, and calls wait for it

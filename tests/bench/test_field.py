@@ -89,10 +89,10 @@ def field(*arguments):
 
 
 @pytest.mark.heavy
-def test_the_command_writes_its_runs_and_three_tables(tmp_path):
+def test_the_command_writes_its_runs_and_four_tables(tmp_path):
     done = field("--task", "embeddings", "--seed", 0, "--workers", 1, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "field.md").read_text(encoding="utf-8").count("| `embeddings` |") == 3
+    assert (tmp_path / "field.md").read_text(encoding="utf-8").count("| `embeddings` |") == 4
     saved = json.loads((tmp_path / "field.json").read_text())
     assert saved["format"] == 1 and {"oracle", "no-data"} < {run["rule"] for run in saved["runs"]}
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 import fedserve
+from bench.rounds.processes import kill_family
 from fedserve.store.directory import run_folder
 from fedserve.store.reader import RunReader
 from tests.resilience.findings import Findings, Stuck
@@ -52,6 +53,7 @@ class Deployment:
         self.state_dir = folder / "state"
         self.run_folder = run_folder(self.state_dir, "default")
         self._limits = limits
+        self.server: dict[str, Any] = {"http": False, "device": "cpu", "threads": 1}
         save_file(make_model(values), folder / "initial.safetensors")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -60,7 +62,7 @@ class Deployment:
 
     def configure(self, **run: Any) -> None:
         tables: dict[str, Mapping[str, Any]] = {
-            "server": {"listen": self.address, "http": False, "device": "cpu", "threads": 1},
+            "server": {"listen": self.address, **self.server},
             "server.limits": self._limits,
             "run": {"weights": "initial.safetensors", **run},
         }
@@ -70,9 +72,9 @@ class Deployment:
         self.config.write_text("\n".join(lines))
 
     @contextmanager
-    def serving(self) -> Iterator[subprocess.Popen[bytes]]:
-        """`fedserve serve`, from the moment that it listens."""
-        command = [sys.executable, "-m", "fedserve", "serve", str(self.config)]
+    def serving(self, *python: str) -> Iterator[subprocess.Popen[bytes]]:
+        """`fedserve serve`, from the moment that it listens. `python` may be a launcher."""
+        command = [*(python or [sys.executable]), "-m", "fedserve", "serve", str(self.config)]
         with self.log.open("ab") as log:
             start = log.tell()
             process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -86,7 +88,7 @@ class Deployment:
             wait_for(listening, "the server to listen")
             yield process
         finally:
-            process.kill()
+            kill_family(process)
             process.wait()
 
     def check_log(self, findings: Findings, expected: str = "^$") -> None:

@@ -1,7 +1,7 @@
 """Prometheus metrics. No label names a client or a round, so their number stays small."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import (
@@ -35,8 +35,15 @@ def _outcome(client: ClientRecord, is_private: bool) -> str:
 class Metrics(Collector):
     """Use it on the event loop: it reads the runs as they are."""
 
-    def __init__(self, host: RunHost, server: ServerStatus, refused_calls: Tally[str]) -> None:
+    def __init__(
+        self,
+        host: RunHost,
+        server: ServerStatus,
+        refused_calls: Tally[str],
+        between_ranks: Mapping[str, int],
+    ) -> None:
         self._host, self._server, self._refused_calls = host, server, refused_calls
+        self._between_ranks = between_ranks
         registry = self._registry = CollectorRegistry()
         self._rounds = Counter(
             "fedserve_rounds", "Rounds closed.", ["run", "status"], registry=registry
@@ -110,6 +117,13 @@ class Metrics(Collector):
         for reason in sorted({"unauthenticated", "permission_denied", *self._refused_calls}):
             calls.add_metric([reason], self._refused_calls[reason])
         yield from (states, moved, refused, calls)
+        if self._between_ranks and not any(run.config.privacy for run in runs):
+            shards = CounterMetricFamily(
+                "fedserve_shard_bytes", "Moved between rank 0 and the others.", labels=["purpose"]
+            )
+            for purpose, nbytes in self._between_ranks.items():
+                shards.add_metric([purpose], nbytes)
+            yield shards
         if expires := self._server.certificate_expires:
             name = "fedserve_certificate_expiry_timestamp_seconds"
             yield GaugeMetricFamily(name, "When the server's certificate expires.", expires)
