@@ -58,7 +58,7 @@ def two_machines(folder):
     finally:
         for process in filter(None, (other, keeper)):
             kill_family(process)
-    assert "3 ranks" in first.log.read_text()
+    assert "rank 0 of 3 serves" in first.log.read_text()
     rounds = committed(first) + 2
     assert finish(first, sites, rounds, 1, RUN) == undisturbed(folder / "calm", rounds, 1, RUN)
 
