@@ -123,9 +123,10 @@ def _rounds(report: Report) -> Figure:
 
 def _growth(report: Report) -> Figure:
     """For each case, how many times each cost grows from its small size to its large one."""
-    pairs: dict[str, list[Measurement]] = {}
+    series: dict[str, list[Measurement]] = {}
     for group in by_setting([each for each in report.measurements if each.cpu_seconds]).values():
-        pairs.setdefault(group[0].setting.case, []).append(group[-1])
+        series.setdefault(group[0].setting.case, []).append(group[-1])
+    pairs = {case: (each[len(each) // 2 - 1], each[-1]) for case, each in series.items()}
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes, places = figure.add_subplot(), np.arange(len(pairs))
     for shift, (title, value) in enumerate(_COSTS.items(), start=-1):

@@ -210,8 +210,12 @@ with {contender}:
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(600)
 def test_every_scale_case_runs_at_two_sizes(tmp_path):
     report = run_suite("scale", tmp_path, "--shrink", 100)
     cases = [setting.case for setting in dict.fromkeys(m.setting for m in report.measurements)]
-    assert cases[::2] == cases[1::2] == ["uploading", "connected", "huge", "spill", "bfloat16"]
+    expected = ["uploading", "connected", "huge", "spill", "bfloat16", "shards", "shards"]
+    assert cases[::2] == cases[1::2] == expected
+    traffic = [target.value for target in report.targets if "traffic" in target.name]
+    assert traffic == pytest.approx([1, 1], abs=0.02)
     assert [target.value for target in report.targets if "bytes" in target.name] == [0.5, 0.5]

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from fedserve.errors import ConfigError, DeviceError, unknown_choice
 from fedserve.kernels.base import Backend
+from fedserve.kernels.cpu import CpuBackend
 from fedserve.kernels.devices import choose_backend
 from fedserve.kernels.shards import ON_LOOPBACK
 from fedserve.kernels.shards.link import FOR_EVER, Link
@@ -76,13 +77,14 @@ def _private(interface: str) -> str:
 def _own_backend(device: str, local_rank: int, threads: int | None) -> Backend:
     """A machine's ranks take its cards in order."""
     kind, first = parse_device(device)
-    try:
-        card = f"cuda:{(first or 0) + local_rank}"
-        return choose_backend("cpu" if kind == "cpu" else card, threads)
-    except DeviceError:
-        if kind == "cuda":
-            raise
-        return choose_backend("cpu", threads)
+    if kind != "cpu":
+        try:
+            return choose_backend(f"cuda:{(first or 0) + local_rank}", threads)
+        except DeviceError as error:
+            if kind == "cuda":
+                raise
+            log.info("this rank has no usable GPU: %s", error.__cause__)
+    return CpuBackend(threads)
 
 
 def _meeting(store: Any, rank: int, size: int) -> str:
