@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros", "zeros_like"]
+
 
 @dataclass
 class MemoryPointer:

@@ -9,9 +9,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from tests.cuda.shim import kernels
-from tests.cuda.shim.arrays import ndarray
-
-_FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros", "zeros_like"]
+from tests.cuda.shim.arrays import FUNCTIONS, ndarray
 
 
 class CUDARuntimeError(RuntimeError):
@@ -148,7 +146,7 @@ class EmulatedCupy(ModuleType):
                 setDevice=lambda index: setattr(self._thread, "card", self.cards[index]),
             ),
         )
-        for name in _FUNCTIONS:
+        for name in FUNCTIONS:
             setattr(self, name, self._on_device(getattr(np, name)))
 
     @property
