@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(NETWORK_THREADS)
     }
   }
 
-  if (weighted) {
+  if (N <= MAX_WEIGHTED_NETWORK && weighted) {
     double sums[WIDTH] = {};
 #pragma unroll
     for (int row = 0; row < N; ++row) {

@@ -4,7 +4,14 @@ import re
 
 import pytest
 
-from fedserve.kernels.cuda.catalogue import SORT_TILE, THREADS, kernels_up_to, pair_sums
+from fedserve.kernels.cuda.catalogue import (
+    NETWORK_SIZES,
+    SORT_TILE,
+    THREADS,
+    kernels_up_to,
+    network_means,
+    pair_sums,
+)
 from tests.cuda.nvrtc import compile_kernel
 
 
@@ -19,6 +26,16 @@ def test_a_kernel_compiles_and_keeps_its_values_in_registers(kernel, architectur
         assert 2 * THREADS * usage.registers <= 65_536, "two blocks must share a multiprocessor"
     elif not kernel.name.startswith("few_pair_sums"):  # faint pairs are redone in float64
         assert not re.search(r"(min|max|cvt)[.a-z]*\.ftz", usage.ptx), "subnormals must survive"
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["sm_120", *(pytest.param(each, marks=pytest.mark.heavy) for each in ("sm_75", "sm_100"))],
+)
+@pytest.mark.parametrize("size", NETWORK_SIZES[-2:])
+def test_the_largest_networks_stay_in_registers_on_other_cards_too(size, architecture):
+    usage = compile_kernel(network_means(size), architecture)
+    assert (usage.spilled_bytes, usage.stack_bytes) == (0, 0)
 
 
 def test_a_card_without_asynchronous_copies_gets_plain_ones():

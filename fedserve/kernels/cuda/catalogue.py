@@ -16,6 +16,8 @@ PAIR_TILE = 4_096
 
 NETWORK_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 80, 104, 128)
 """An n takes the next size up, so a round with a dropout rarely needs another kernel."""
+MAX_WEIGHTED_NETWORK = 104
+"""The largest that also takes a weighted sum. With one, the next spills from sm_100 on."""
 FEW_PAIRS_SIZES = {4: 4, 8: 4, 10: 3, 12: 2}
 """Likewise for the pairs that one thread can hold, each with the blocks that a multiprocessor
 then has registers for."""
@@ -26,6 +28,7 @@ _CONSTANTS = {
     "THREADS": THREADS,
     "NETWORK_THREADS": NETWORK_THREADS,
     "MAX_RANGES": MAX_RANGES,
+    "MAX_WEIGHTED_NETWORK": MAX_WEIGHTED_NETWORK,
     "ROW_BATCH": ROW_BATCH,
     "SORT_TILE": SORT_TILE,
     "PAIR_TILE": PAIR_TILE,

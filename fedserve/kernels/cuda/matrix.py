@@ -21,6 +21,7 @@ from fedserve.kernels.cuda.card import (
 )
 from fedserve.kernels.cuda.catalogue import (
     MAX_RANGES,
+    MAX_WEIGHTED_NETWORK,
     NETWORK_THREADS,
     ROW_BATCH,
     SORT_TILE,
@@ -142,7 +143,8 @@ class CudaMatrix(UpdateMatrix):
             if size is None:
                 means += self._tile_means(batch)
             else:
-                found, total = self._network_means(size, batch, weights)
+                fused = weights if size <= MAX_WEIGHTED_NETWORK else None
+                found, total = self._network_means(size, batch, fused)
                 means += found
         if weights is not None and total is None:
             total = self._weighted_sum(weights)  # beside a long sort, a second read is cheap
