@@ -1,6 +1,7 @@
 """Errors whose message is written for the user: the command line prints them on one line."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -62,6 +63,28 @@ class NonFiniteRow(FedserveError, ValueError):
 
     def __str__(self) -> str:
         return f"row {self.row} holds NaN or infinity"
+
+
+# By name, so that neither CuPy nor PyTorch is imported. PyTorch raises some as plain RuntimeErrors.
+_GPU_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CompileException", "OutOfMemoryError")
+_GPU_MESSAGES = ("CUDA error", "CUDA driver error", "cuDNN error")
+
+
+@contextmanager
+def device_errors(device: str = "the GPU") -> Iterator[None]:
+    """Turns a failure of the card, as CuPy or PyTorch reports it, into `DeviceError`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ not in _GPU_ERRORS and not (
+            isinstance(error, RuntimeError) and str(error).startswith(_GPU_MESSAGES)
+        ):
+            raise
+        raise DeviceError(f"{device} failed: {first_line(error)}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def unknown_choice(kind: str, given: object, choices: Iterable[str]) -> ConfigError:

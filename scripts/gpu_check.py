@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Proves the CUDA path on a machine with a GPU, offline and within eight minutes.
+"""Proves the CUDA path on a machine with a GPU, offline and within ten minutes.
 
-Builds this checkout into a temporary folder, runs the conformance suite, a server round trip,
-compute-sanitizer and the benchmark, and writes one JSON file. Exits with 0 only if every step
-passed. Missed speed targets are reported, and do not fail it: they are stated for an H100.
+Builds this checkout into a temporary folder, runs the conformance suite and a server round trip,
+each also in tiles, then compute-sanitizer and the benchmark, and writes one JSON file. Exits with 0
+only if every step passed. Missed speed targets, which are stated for an H100, do not fail it.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 470
+TOTAL_SECONDS = 560
 PYTHON = sys.executable
 PIP = (PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", "--quiet")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -137,6 +137,7 @@ def main() -> int:
         elif check.build(given.wheels):
             check.pytest("conformance", 150, "test_device.py")
             check.pytest("server", 90, "test_device_server.py")
+            check.pytest("tiles", 90, "test_device_tiles.py")
             benchmark = check.benchmark(
                 "benchmark", 120, "bench.gpu", "--gigabytes", given.gigabytes
             )

@@ -39,7 +39,7 @@ class CudaConformance(Conformance):
             ranks = [backend.to_host(matrix.ranked_value(rank)) for rank in range(n)]
             np.testing.assert_array_equal(ranks, np.sort(rows, axis=0))
 
-    @pytest.mark.parametrize("n", [15, 140])
+    @pytest.mark.parametrize("n", [15, 104, 105, 140])
     def test_more_trims_than_one_launch_takes(self, backend, n):
         rows, weights = make_rows("normal", n, 70), np.linspace(0, 1, n)
         matrix = on(backend, rows)
@@ -133,16 +133,15 @@ class CudaConformance(Conformance):
         store.close()
 
     @pytest.mark.parametrize(
-        ("rows", "columns", "budget", "cause"),
+        ("rows", "columns", "cause"),
         [
-            (10, 10**11, None, "working room, but cuda:. has"),
-            (10, 10**6, 1 << 20, "over the memory budget"),
-            (SORT_TILE + 1, 1, None, "at most 11,264 updates"),
+            (10, 10**11, "working room, but cuda:. has"),
+            (SORT_TILE + 1, 1, "at most 11,264 updates"),
         ],
     )
-    def test_too_large_a_round_is_refused(self, backend, tmp_path, rows, columns, budget, cause):
+    def test_too_large_a_round_is_refused(self, backend, tmp_path, rows, columns, cause):
         with pytest.raises(DeviceError, match=cause):
-            backend.row_store(rows, columns, memory_budget=budget, spill_dir=tmp_path)
+            backend.row_store(rows, columns, memory_budget=None, spill_dir=tmp_path)
 
     @pytest.mark.parametrize("nnm", [False, True])
     @pytest.mark.parametrize("rule", [rule for rule in BUILT_IN if rule not in NEED_VALIDATION])

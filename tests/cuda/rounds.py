@@ -10,6 +10,7 @@ import fedserve
 from fedserve.rules.registry import BUILT_IN
 from fedserve.tasks.training import train_sgd
 from tests.backdoors import garments
+from tests.cuda.tiled import leave_no_room, shrink_tiles
 from tests.server.harness import federation
 
 SITES = 7
@@ -83,3 +84,29 @@ class ServerRounds:
                 round_.submit(1, np.full_like(update, value))
             assert f.server.close_round().status == "committed"
             assert (f.server.weights()["weight"] == 1.5).all()
+
+
+_WITH_MORE_ROWS = ("guard", "foolsgold", "centered-clipping")
+_TILED_RUNS = [
+    *(
+        pytest.param(rule, {}, id=rule, marks=() if rule in _WITH_MORE_ROWS else pytest.mark.heavy)
+        for rule in BUILT_IN
+    ),
+    ("median", {"rule_params": {"arc": True, "bucketing": 2, "nnm": True, "f": 1}}),
+    ("ensemble", {"transfer": "int8"}),
+]
+
+
+class TiledRounds:
+    @pytest.mark.parametrize(("rule", "run"), _TILED_RUNS)
+    def test_rows_on_the_host_train_the_same_bits_as_rows_on_the_card(
+        self, backend, monkeypatch, caplog, rule, run
+    ):
+        shrink_tiles(monkeypatch, SITES, 64)  # of the model's 129 values
+        expected, _ = train_two_rounds(backend, rule, **run)
+        leave_no_room(monkeypatch)
+        with caplog.at_level("INFO", "fedserve"):
+            weights, records = train_two_rounds(backend, rule, **run)
+        assert "stay on the host" in caplog.text
+        assert [record.status for record in records] == ["committed"] * 2
+        assert garments.same_weights(weights, expected)

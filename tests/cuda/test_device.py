@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fedserve
+from fedserve.errors import DeviceError, device_errors
 from fedserve.kernels.devices import choose_backend
 from fedserve.seeding import seeded
 from tests.cuda.checks import CudaConformance
@@ -22,6 +23,14 @@ def backend():
 
 class TestDevice(CudaConformance):
     pass
+
+
+def test_both_libraries_report_a_full_card_as_a_gpu_error():
+    backend = choose_backend("cuda")
+    with pytest.raises(DeviceError, match="Out of memory"), device_errors():
+        backend.xp.empty(1 << 40, np.float32)
+    with pytest.raises(DeviceError, match="out of memory"), device_errors():
+        torch.empty(1 << 40, device="cuda")
 
 
 def test_auto_chooses_the_card():

@@ -41,6 +41,11 @@ def test_three_candidates_take_one_launch(backend, gpu):
     assert gpu.launched == ["network_means<12, 4>"]
 
 
+def test_ten_rows_do_the_arithmetic_of_ten(backend, gpu):
+    assert backend.matrix(backend.from_host(make_rows("normal", 10, 50))).squared_distances.any()
+    assert gpu.launched == ["few_pair_sums<true, 10, 3>", "sum_parts"]
+
+
 @pytest.mark.parametrize("rule", ["fedavg", "median", "krum", "bulyan", "geometric-median"])
 def test_aggregate_moves_no_row_to_the_host_and_keeps_the_current_card(backend, gpu, rule):
     rows = backend.from_host(make_rows("normal", 7, 5000))

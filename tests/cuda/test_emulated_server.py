@@ -6,7 +6,7 @@ import fedserve
 from fedserve.errors import DeviceError
 from fedserve.kernels.cuda.backend import CudaBackend
 from fedserve.wire.chunks import frame
-from tests.cuda.rounds import ServerRounds
+from tests.cuda.rounds import ServerRounds, TiledRounds
 from tests.cuda.shim.cupy import EmulatedCupy
 from tests.server.harness import federation, small_model
 
@@ -23,6 +23,10 @@ def backend(gpu):
 
 
 class TestEmulatedServer(ServerRounds):
+    pass
+
+
+class TestEmulatedServerInTiles(TiledRounds):
     pass
 
 
@@ -61,15 +65,3 @@ def test_a_device_error_in_mid_round_loses_nothing_committed(backend, gpu, tmp_p
             round_.submit(1, np.full_like(round_.update(), value))
         assert f.server.close_round().status == "committed"
         assert (f.server.weights()["weight"] == 7).all()
-
-
-@pytest.mark.parametrize("run", [{"rule": "foolsgold"}, {"rule_params": {"nnm": True}}])
-def test_a_rules_second_matrix_counts_at_start(run):
-    """Each row takes 1 MiB: there is room for 100 of them, but not for 200."""
-    task = fedserve.Task({"weight": np.zeros(1 << 18, np.float32)})
-    card = emulated(EmulatedCupy(free_bytes=(256 + 16 + 150) << 20))
-    with fedserve.Server({"clients_per_round": 100}, task=task, backend=card):
-        pass
-    server = fedserve.Server({"clients_per_round": 100, **run}, task=task, backend=card)
-    with pytest.raises(DeviceError, match="200 rows"), server:
-        pass

@@ -13,6 +13,7 @@ from bench import gpu as gpu_bench
 from bench import gpu_rounds
 from bench.harness import Effort
 from bench.results import Measurement, Report, Setting
+from fedserve.errors import DeviceError
 from fedserve.kernels.cuda import checked_backend
 from fedserve.kernels.cuda.backend import CudaBackend
 
@@ -26,8 +27,17 @@ def test_every_form_of_the_benchmark_runs_and_is_right(gpu, monkeypatch, tmp_pat
     assert Report.load(tmp_path / "gpu.json") == report
     forms = {each.form for each in report.measurements}
     assert {"fedserve", "a copy", "torch.sort", "torch.cdist", "cupy.sort"} <= forms
+    assert gpu_bench.KERNELS_ALONE in forms
     assert len(report.targets) == 2 * 3 * 2 + 2 * 3
     assert suite.run([10], 100, Effort(seconds=0), ["median"]).targets == []
+
+
+def test_a_benchmark_that_is_cut_short_keeps_what_it_has_measured(gpu, tmp_path):
+    suite, out = gpu_bench.GpuSuite(checked_backend(1)), tmp_path / "gpu.json"
+    gpu.fail_at = "network_means<32"
+    with pytest.raises(DeviceError):
+        suite.run_at(20_000, Effort(seconds=0), out)
+    assert {each.setting.n for each in Report.load(out).measurements} == {10}
 
 
 def test_whole_rounds_are_timed_on_each_back_end(gpu, monkeypatch):

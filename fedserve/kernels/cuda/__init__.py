@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedserve.errors import DeviceError
+from fedserve.errors import DeviceError, first_line
 
 if TYPE_CHECKING:
     from fedserve.kernels.cuda.backend import CudaBackend
 
-_INSTALL = 'pip install ".[cuda12]" or ".[cuda13]" in the source folder, as `nvidia-smi` shows'
+_INSTALL = 'pip install ".[cuda12]" or ".[cuda13]" in the source folder, for the CUDA of torch'
 
 
 def load_cupy() -> Any:
+    if caches := os.environ.get("XDG_CACHE_HOME"):  # which CuPy does not read
+        os.environ.setdefault("CUPY_CACHE_DIR", str(Path(caches, "cupy")))
     try:
         import cupy
-    except ImportError as error:
-        problem = "is not installed" if error.name == "cupy" else "cannot be imported"
-        raise DeviceError(f"CuPy {problem}; {_INSTALL}") from error
+    except Exception as error:
+        if isinstance(error, ImportError) and error.name == "cupy":
+            raise DeviceError(f"CuPy is not installed; {_INSTALL}") from error
+        # It makes the folder for its compiled kernels on import.
+        is_folder = isinstance(error, OSError) and error.filename
+        fix = "set CUPY_CACHE_DIR to a folder that can be written" if is_folder else _INSTALL
+        raise DeviceError(f"CuPy cannot be imported ({first_line(error)}); {fix}") from error
     return cupy
 
 
@@ -56,10 +64,14 @@ def first_working_backend(index: int | None) -> CudaBackend:
     for card in range(card_count()) if index is None else [index]:
         try:
             backend = checked_backend(card)
-            from fedserve.kernels.cuda.self_check import check_for_serving
+            from fedserve.kernels.cuda.room import let_cupy_reclaim_from_torch
+            from fedserve.kernels.cuda.self_check import check_element_wise, check_for_serving
 
+            with _reported(f"cuda:{card} cannot run CuPy's own kernels", _INSTALL):
+                check_element_wise(backend)
             with _reported(f"cuda:{card} cannot serve", "install a torch built for this card"):
                 check_for_serving(backend)
+                let_cupy_reclaim_from_torch(backend.xp)
             return backend
         except DeviceError as error:
             problems.append(str(error))
@@ -76,5 +88,4 @@ def _reported(problem: str, fix: str) -> Iterator[None]:
             raise DeviceError(f"{problem}: {error}") from error
         raise DeviceError(f"{problem} ({error}); {fix}") from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise DeviceError(f"{problem} ({cause}); {fix}") from error
+        raise DeviceError(f"{problem} ({first_line(error)}); {fix}") from error

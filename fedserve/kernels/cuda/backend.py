@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
-from fedserve.kernels.base import Backend, RowStore, UpdateMatrix, Vector
+from fedserve.kernels.base import Backend, Row, RowStore, UpdateMatrix, Vector
 from fedserve.kernels.cuda.card import (
     TARGET_BLOCKS,
     Card,
@@ -20,8 +21,13 @@ from fedserve.kernels.cuda.card import (
     checked_address,
 )
 from fedserve.kernels.cuda.catalogue import FIRST_NON_FINITE, THREADS, kernels_up_to
+from fedserve.kernels.cuda.host_store import HostRowStore
 from fedserve.kernels.cuda.matrix import CudaMatrix, require_sortable
-from fedserve.kernels.cuda.store import CudaRowStore, require_room
+from fedserve.kernels.cuda.room import has_room, make_way_for_torch, require_working_room
+from fedserve.kernels.cuda.store import CudaRowStore
+from fedserve.kernels.cuda.tiles import TiledMatrix, needs_tiles
+
+log = logging.getLogger("fedserve")
 
 
 class CudaBackend(Backend):
@@ -39,21 +45,36 @@ class CudaBackend(Backend):
     def describe(self) -> str:
         return f"cuda:{self.card.index}: {self.card.description}"
 
-    def matrix(self, rows: Sequence[Vector] | Any) -> UpdateMatrix:
-        with self.card.active():
-            return CudaMatrix(self, self.card, rows)
+    def matrix(self, rows: Sequence[Row] | Any) -> UpdateMatrix:
+        """A 2-D array lies on the card whatever room there is, so it needs no tiles."""
+        with self.card.active() as cupy:
+            if isinstance(rows, cupy.ndarray) or not needs_tiles(rows):
+                return CudaMatrix(self, self.card, rows)
+            return TiledMatrix(self, self.card, rows)
 
     def require_room(self, rows: int, columns: int) -> None:
-        require_room(self.card, rows, columns)
+        """Rows that do not fit stay on the host, and need room only for their tiles."""
+        require_working_room(self.card, rows, columns)
+
+    def has_room(self, rows: int, columns: int) -> bool:
+        return has_room(self.card, rows, columns)
 
     def row_store(
         self, rows: int, columns: int, *, memory_budget: int | None, spill_dir: Path
     ) -> RowStore:
         require_sortable(rows)
+        self.require_room(rows, columns)
         with self.card.active():
             for kernel in kernels_up_to(rows):  # so that no round waits for the compiler
                 self.card.function(kernel)
-        return CudaRowStore(self.card, rows, columns, memory_budget)
+        is_in_budget = memory_budget is None or 4 * rows * columns <= memory_budget
+        if is_in_budget and self.has_room(rows, columns):
+            return CudaRowStore(self.card, rows, columns)
+        log.info(
+            "%d updates of %d values do not fit %s, so they stay on the host and cross in tiles",
+            *(rows, columns, "on the card" if is_in_budget else "in memory_budget_mb"),
+        )
+        return HostRowStore(rows, columns, memory_budget, spill_dir)
 
     def first_non_finite(self, vector: Vector) -> int | None:
         d = len(vector)
@@ -80,6 +101,7 @@ class CudaBackend(Backend):
     def to_torch(self, vector: Vector) -> Any:
         import torch
 
+        make_way_for_torch(self.card, len(vector))
         with self.card.active():
             return torch.from_dlpack(vector)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedserve.errors import DeviceError
+from fedserve.errors import device_errors
 from fedserve.kernels.base import Vector
 from fedserve.kernels.cuda.catalogue import OPTIONS, THREADS, Kernel
 
@@ -26,12 +26,6 @@ class Card:
         self.cupy = cupy
         self.index = index
         self._functions: dict[Kernel, Any] = {}
-        self._failures = (
-            cupy.cuda.runtime.CUDARuntimeError,
-            cupy.cuda.driver.CUDADriverError,
-            cupy.cuda.compiler.CompileException,
-            cupy.cuda.memory.OutOfMemoryError,
-        )
 
     @contextmanager
     def active(self) -> Iterator[Any]:
@@ -39,12 +33,9 @@ class Card:
 
         The card stays current on this thread afterwards, for the element-wise work that follows.
         """
-        try:
+        with device_errors(f"cuda:{self.index}"):
             self.cupy.cuda.runtime.setDevice(self.index)
             yield self.cupy
-        except self._failures as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise DeviceError(f"cuda:{self.index} failed: {cause}") from error
 
     @cached_property
     def description(self) -> str:

@@ -40,6 +40,14 @@ def check_against_cpu(backend: Backend) -> None:
         raise _disagreement("finite check")
 
 
+def check_element_wise(backend: Backend) -> None:
+    """Unlike fedserve's kernels, CuPy's need CUDA's headers, and of the compiler's own release."""
+    vector = backend.from_host(np.array([1, -2, 3], dtype=np.float32))
+    vector[1:] = backend.xp.abs(vector + vector)[:2]
+    if backend.to_host(vector).tolist() != [1, 2, 4] or float(vector.sum()) != 7:
+        raise _disagreement("element-wise arithmetic")
+
+
 def check_for_serving(backend: Backend) -> None:
     """What only a server needs: uploads into rows, and PyTorch on the same card to validate."""
     import torch

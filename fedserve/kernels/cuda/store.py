@@ -22,10 +22,6 @@ STAGING_BYTES = 1 << 20
 
 _ROW_ALIGNMENT = 64
 """Floats. Rows start on 256-byte boundaries, so kernels use their widest loads."""
-_WORKING_VECTORS = 16
-"""Model-sized vectors beside the matrix: the model, candidates, a rule's temporaries."""
-_WORKING_BYTES = 256 << 20
-"""For partial sums and validation batches."""
 
 
 class _Staging:
@@ -38,11 +34,10 @@ class _Staging:
 
 
 class CudaRowStore(RowStore):
-    def __init__(self, card: Card, rows: int, columns: int, memory_budget: int | None) -> None:
+    def __init__(self, card: Card, rows: int, columns: int) -> None:
         self._card = card
         self._columns = columns
         self._lock = threading.Lock()
-        require_room(card, rows, columns, memory_budget)
         pitch = ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         with card.active() as cupy:
             self._rows = list(cupy.zeros((rows, pitch), dtype=np.float32))
@@ -111,24 +106,3 @@ class CudaRowStore(RowStore):
                     cupy.get_default_memory_pool().free_all_blocks()
             except DeviceError:
                 self._rows = []  # a card that has failed must not stop a server from shutting down
-
-
-def require_room(card: Card, rows: int, columns: int, memory_budget: int | None = None) -> None:
-    matrix = 4 * rows * columns
-    what = f"{rows} rows of {columns:,} values need {_size(matrix)}"
-    fix = 'lower clients_per_round, or set device = "cpu", which can spill to disk'
-    if memory_budget is not None and matrix > memory_budget:
-        raise DeviceError(f"{what}, over the memory budget of {_size(memory_budget)}; {fix}")
-    with card.active() as cupy:
-        cupy.get_default_memory_pool().free_all_blocks()
-        free, _ = cupy.cuda.runtime.memGetInfo()
-    working = 4 * _WORKING_VECTORS * columns + _WORKING_BYTES
-    if matrix + working > free:
-        raise DeviceError(
-            f"{what} and {_size(working)} of working room, but cuda:{card.index} has "
-            f"{_size(free)} free; {fix}"
-        )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB"

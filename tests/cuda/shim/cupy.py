@@ -116,11 +116,14 @@ class EmulatedCupy(ModuleType):
         super().__init__("cupy")
         self.cards = [Device(self, index) for index in range(cards)]
         self.pinned, self.streams, self.launched = [], [], []
-        self.bytes_to_host = 0
+        self.bytes_to_host = self.bytes_from_host = 0
         self.fail_at = None
         """Part of a kernel's name. Launching it breaks the card for good, as real faults do."""
         self._fault = None
         self._thread = threading.local()
+        self.free_bytes = free_bytes
+        self.pool = SimpleNamespace(free_all_blocks=lambda: None, malloc=self._malloc)
+        self.allocator = self.pool.malloc
 
         def new_stream(non_blocking):
             self.streams.append(Stream(self))
@@ -133,6 +136,8 @@ class EmulatedCupy(ModuleType):
             Stream=new_stream,
             get_elapsed_time=lambda start, end: 1000 * (end.time - start.time),
             alloc_pinned_memory=self._alloc_pinned,
+            get_allocator=lambda: self.allocator,
+            set_allocator=lambda allocator: setattr(self, "allocator", allocator),
             compiler=SimpleNamespace(CompileException=type("CompileException", (Exception,), {})),
             driver=SimpleNamespace(CUDADriverError=type("CUDADriverError", (RuntimeError,), {})),
             memory=SimpleNamespace(OutOfMemoryError=type("OutOfMemoryError", (MemoryError,), {})),
@@ -142,7 +147,7 @@ class EmulatedCupy(ModuleType):
                 deviceSynchronize=self.check,
                 getDeviceCount=lambda: cards,
                 getDeviceProperties=lambda index: card,
-                memGetInfo=lambda: (free_bytes, free_bytes),
+                memGetInfo=lambda: (self.free_bytes, free_bytes),
                 setDevice=lambda index: setattr(self._thread, "card", self.cards[index]),
             ),
         )
@@ -167,9 +172,14 @@ class EmulatedCupy(ModuleType):
         return block
 
     def get_default_memory_pool(self):
-        return SimpleNamespace(free_all_blocks=lambda: None)
+        return self.pool
+
+    def _malloc(self, size):
+        if size > self.free_bytes:
+            raise self.cuda.memory.OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
 
     def empty(self, shape, dtype):
+        self.allocator(int(np.prod(shape)) * np.dtype(dtype).itemsize)
         array = self.zeros(shape, dtype)
         array.values.view(np.uint8).fill(0xFF)  # NaN, should anything read it unwritten
         return array
@@ -178,6 +188,7 @@ class EmulatedCupy(ModuleType):
         self.check()
         if isinstance(a, ndarray):
             return self.current.compute(np.asarray, a, dtype, order)
+        self.bytes_from_host += np.asarray(a).nbytes
         return ndarray(np.array(a, dtype, order=order or "K"), self.current)
 
     def from_dlpack(self, array):
