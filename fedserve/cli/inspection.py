@@ -46,7 +46,7 @@ def inspect(
     """
     from fedserve.engine.inspection import inspect_model
     from fedserve.files import check_writable
-    from fedserve.kernels.devices import choose_backend
+    from fedserve.kernels.devices import DeviceChoice
     from fedserve.store.export import refuse_inside, write_model
     from fedserve.tasks.registry import load_task
 
@@ -68,11 +68,11 @@ def inspect(
     if config.weights and name == config.task:
         built = _as_started(built, config, place)
     subject, state = _model(built, config, place, model, number)
-    backend = choose_backend(
-        config.device or (place.config.server.device if place.config else "auto")
-    )
+    device = DeviceChoice(config.device or (place.config.server.device if place.config else "auto"))
     try:
-        result = inspect_model(built, state, backend, config.seed, repair is not None)
+        result = device.attempt(
+            lambda backend: inspect_model(built, state, backend, config.seed, repair is not None)
+        )
     except CannotInspect as error:
         raise CannotInspect(f"cannot search {subject} for backdoors: {error}") from error
 

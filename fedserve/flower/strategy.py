@@ -12,11 +12,11 @@ from flwr.serverapp.strategy import FedAvg
 from fedserve.config import RunConfig
 from fedserve.engine.engine import run_round
 from fedserve.engine.setup import Setup, set_up
-from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Moments
+from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Moments, Result
 from fedserve.errors import UpdateRefused
 from fedserve.flower.replies import read_update, usable_metrics
 from fedserve.history import ClientRecord, RoundRecord
-from fedserve.kernels.devices import choose_backend
+from fedserve.kernels.devices import DeviceChoice
 from fedserve.tasks.task import Task
 from fedserve.tensors.named import load_into
 from fedserve.tensors.state import ModelState
@@ -50,6 +50,7 @@ class Robust(FedAvg):
             "min_clients": min_clients,
             "optimizer": optimizer,
         }
+        self._device = DeviceChoice()
         self._setup: Setup | None = None
         self._moments: Moments = {}
         self._notes: Mapping[str, Any] = {}
@@ -63,21 +64,26 @@ class Robust(FedAvg):
         self._arrays = {name: array.numpy() for name, array in arrays.items()}
         if messages and (not self._setup or self._setup.config.clients_per_round != len(messages)):
             run = RunConfig.parse({**self._run, "clients_per_round": len(messages)})
-            self._setup = set_up(run, self._task or Task(self._arrays), choose_backend())
+            self._setup = self._set_up(run)
         return messages
+
+    def _set_up(self, run: RunConfig) -> Setup:
+        task = self._task or Task(self._arrays)
+        return self._device.attempt(lambda backend: set_up(run, task, backend))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if (setup := self._setup) is None:
             return None, None
-        closed_at, model = time.time(), ModelState.of(self._arrays, setup.layout)
-        sent, refused, accepted = self._screen(setup, model, replies)
-        result = run_round(
-            setup,
-            EngineState(model, self._moments, self._notes, self._vectors),
-            Collected(server_round, self._opened_at, closed_at, sent, refused),
-        )
+        replies = list(replies)
+        try:
+            result, accepted = self._play(setup, server_round, replies)
+        except Exception as error:
+            if not self._device.gives_up_gpu(error):
+                raise
+            self._setup = self._set_up(setup.config)
+            result, accepted = self._play(self._setup, server_round, replies)
         self.history.append(record := result.record)
         self._moments, self._notes = result.state.moments, result.state.notes
         self._vectors.update(result.vectors)
@@ -89,6 +95,16 @@ class Robust(FedAvg):
         load_into(self._arrays, result.state.model.tensors())
         arrays = ArrayRecord({name: Array(values) for name, values in self._arrays.items()})
         return arrays, self._metrics(accepted, self.train_metrics_aggr_fn)
+
+    def _play(
+        self, setup: Setup, number: int, replies: Iterable[Message]
+    ) -> tuple[Result, list[Message]]:
+        """Also gives the accepted replies. It changes no state, so it can be done again."""
+        closed_at, model = time.time(), ModelState.of(self._arrays, setup.layout)
+        sent, refused, accepted = self._screen(setup, model, replies)
+        before = EngineState(model, self._moments, self._notes, self._vectors)
+        collected = Collected(number, self._opened_at, closed_at, sent, refused)
+        return run_round(setup, before, collected), accepted
 
     def _screen(
         self, setup: Setup, model: ModelState, replies: Iterable[Message]

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
-from fedserve.errors import DeviceError
+import numpy as np
+
+from fedserve.errors import DeviceError, StateError, device_errors
 from fedserve.kernels.base import Backend
-from fedserve.names import parse_device
+from fedserve.names import error_line, parse_device
 
 log = logging.getLogger("fedserve")
+
+T = TypeVar("T")
 
 
 def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
@@ -31,6 +36,46 @@ def choose_backend(device: str = "auto", threads: int | None = None) -> Backend:
             why += f", and no GPU is usable: {error}"
     log.info("Computing on %s (%s)", backend.describe(), why)
     return backend
+
+
+class DeviceChoice:
+    """Under "auto", gives a GPU up for the CPU once work has failed on it.
+
+    A card fails in too many ways to tell them from a task's faults, which the CPU then shows again.
+    """
+
+    def __init__(self, device: str = "auto", threads: int | None = None) -> None:
+        self._device, self._threads = device, threads
+        self._may_give_up = self._has_given_up = False
+
+    def attempt(self, work: Callable[[Backend], T]) -> T:
+        """`work` must be safe to do again after a failure."""
+        if not self._has_given_up:
+            backend = choose_backend(self._device, self._threads)
+            is_auto = parse_device(self._device)[0] == "auto"
+            self._may_give_up = is_auto and backend.xp is not np
+            try:
+                with device_errors():
+                    return work(backend)
+            except Exception as error:
+                if not self.gives_up_gpu(error):
+                    raise
+        return work(_cpu(self._threads))
+
+    def reconsider(self) -> None:
+        """The next attempt may use a GPU again."""
+        self._has_given_up = False
+
+    def gives_up_gpu(self, error: Exception) -> bool:
+        """Whether work that has failed like this should be attempted again, now on the CPU."""
+        if not self._may_give_up or isinstance(error, StateError):
+            return False
+        self._may_give_up, self._has_given_up = False, True
+        log.warning(
+            'Computing on %s from now on (device = "auto", and this failed on the GPU: %s)',
+            *(_cpu(self._threads).describe(), error_line(error)),
+        )
+        return True
 
 
 def is_on_gpu(array: Any) -> bool:

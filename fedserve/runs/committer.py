@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fedserve.engine.engine import run_round
 from fedserve.engine.scaffold import correction
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Result
-from fedserve.errors import StateError
+from fedserve.errors import StateError, device_errors
 from fedserve.history import RUN_STOPPED, Change, RoundRecord
 from fedserve.names import some_of
 from fedserve.privacy.ledger import Ledger, Spending
@@ -56,6 +58,7 @@ class Committer:
     ) -> None:
         self.setup = setup
         self._policy, self._store = policy, store
+        self._is_on_gpu = setup.backend.xp is not np
         self.damage = store.recover()
         newest = store.checkpoint()
         self.version = newest.version
@@ -193,7 +196,7 @@ class Committer:
         collected = Collected(
             closed.number, *times, sent, closed.absent, seconds, training, closed.evaluations
         )
-        result = run_round(self.setup, self.state, collected)
+        result = self._play(collected)
         record = result.record
         record.config, record.evaluated_round = training, self.round
         if is_stopped:
@@ -213,7 +216,7 @@ class Committer:
                 **({"changes": []} if record.changes else {}),
             }
             spent = self._charges(result)
-            facts |= {SPENT + client: spending for client, spending in spent.items()}
+            facts |= _as_facts(spent)
             closing = Closing(record, progress, closed.receipts, facts)
             if record.status == "committed":
                 self._commit(result, closing, best_of(scores, self.setup.config))
@@ -225,6 +228,19 @@ class Committer:
             self.scores = {number: scores[number] for number in self._store.kept_rounds()}
             self._store.held.keep_only([fields[0] for fields in self._held.values()])
         return result.record
+
+    def _play(self, collected: Collected) -> Result:
+        try:
+            with device_errors():
+                return run_round(self.setup, self.state, collected)
+        except Exception:
+            # A noisy model may be the cause, and the CPU may now try again with new noise.
+            if self.ledger and self._is_on_gpu:
+                senders = [each.client_id for each in collected.contributions]
+                senders += [row.client_id for row in collected.absent if row.status == "refused"]
+                with disk_errors(self._store.folder):
+                    self._store.set_facts(**_as_facts(self.ledger.after_round(senders)))
+            raise
 
     def _charges(self, result: Result) -> dict[str, Spending]:
         """Also notes them in the record. They are synced in the transaction that closes it."""
@@ -277,6 +293,10 @@ class Committer:
         self._store.commit(closing, checkpoint, staged, retention)
         self.state = replace(state, vectors=_VectorsOnDisk(self._store, record.number))
         self.model, self.version, self.round = model, checkpoint.version, record.number
+
+
+def _as_facts(spent: Mapping[str, Spending]) -> dict[str, Any]:
+    return {SPENT + client: spending for client, spending in spent.items()}
 
 
 def _stored(scores: Mapping[int, Scores]) -> dict[int, Any]:

@@ -82,8 +82,14 @@ class Lifecycle(Loading):
             return self._live.machine.number, selected
 
     async def close_round(self) -> RoundRecord:
-        """In a stepped run."""
+        """In a stepped run. If a GPU is given up, the round closes without the updates it held."""
         self._expect_phase("open")
+        try:
+            async with self._taking_turn():
+                return await self._close_round()
+        except Exception:
+            if not (self._loaded and self._loaded.machine.phase == "open"):
+                raise
         async with self._taking_turn():
             return await self._close_round()
 
@@ -205,13 +211,14 @@ class Lifecycle(Loading):
             pass  # the wish stands, and the run is loaded with it
         except Exception as error:
             self._unsaved_wish = None
-            raise FedserveError(self._error) from error
+            raise FedserveError(self._error or str(error)) from error
         self._log.info("%s by the operator", "resumed" if wish == "running" else wish)
         self._changed.set()
 
     async def _obey(self, wish: Wish) -> None:
         self._unsaved_wish, self._setbacks = wish, Setbacks()
         if self._loaded is None or (self.over and wish != "stopped"):
+            self._device.reconsider()
             await self.load()
         self._state = wish
         await self._save_wish()

@@ -13,6 +13,7 @@ from fedserve.config import RunConfig, ServerConfig
 from fedserve.errors import DiskError, FedserveError, TaskError
 from fedserve.history import RoundRecord
 from fedserve.kernels.base import Backend
+from fedserve.kernels.devices import DeviceChoice
 from fedserve.names import error_line, one_line
 from fedserve.rounds.machine import RoundMachine
 from fedserve.runs.attendance import Attendance
@@ -79,6 +80,7 @@ class Loading:
         self.folder = run_folder(server.state_dir, config.name)
         self._log = logging.LoggerAdapter(logging.getLogger("fedserve"), {"run": config.name})
         self._server, self._hosting, self._admits = server, hosting, hosting.admits
+        self._device = DeviceChoice(config.device or server.device, server.threads)
         self._state: State = "failed"
         self._unsaved_wish: Wish | None = None
         self._error: str | None = None
@@ -130,10 +132,7 @@ class Loading:
         """Starts from what is on disk, just as after a crash."""
         await self._unload()
         try:
-            run, hosting = (self._given, self._server, self.origin, self.embedding), self._hosting
-            machine, committer, helm = await self._worker.do(
-                lambda: open_run(*run, hosting.permit, hosting.spread)
-            )
+            machine, committer, helm = await self._worker.do(self._open)
             self.config, self.on_round = committer.setup.config, committer.setup.task.on_round
         finally:
             self._recent = await self._worker.do(
@@ -156,6 +155,14 @@ class Loading:
         if self.over:
             self._expected.recall(self._recent, time.monotonic())
         self._polls.wake()
+
+    def _open(self) -> tuple[RoundMachine, Committer, Helm]:
+        def open_on(backend: Backend) -> tuple[RoundMachine, Committer, Helm]:
+            run = self._given, self._server, self.origin, self.embedding
+            return open_run(*run, self._hosting.permit, self._hosting.spread(backend))
+
+        given = self.embedding.backend
+        return open_on(given) if given else self._device.attempt(open_on)
 
     def evict(self, unwanted: Callable[[str], bool], reason: str) -> None:
         """Ends these clients' assignments, and discards their updates in the open round."""
@@ -189,15 +196,32 @@ class Loading:
         self._log.error("failed: %s; %s", self._error, advice, exc_info=trace)
         await self._unload()
 
+    async def _recover(self, error: Exception) -> None:
+        """Goes on on the CPU if it may, as after a restart: sites send their updates again."""
+        if not (self._loaded and self._device.gives_up_gpu(error)):
+            await self.fail(error)
+            return
+        try:
+            await self.load()
+        except Exception as on_cpu:
+            await self.fail(on_cpu)
+        self._changed.set()
+
     @asynccontextmanager
     async def _taking_turn(self) -> AsyncIterator[None]:
-        """An exception fails the run, and goes on to the caller."""
+        """An exception fails the run or moves it to the CPU, and goes on to the caller."""
         async with self._turn:
             try:
                 yield
             except Exception as error:
-                await self.fail(error)
+                await self._recover(error)
                 raise
+
+    async def _report_fault(self, loaded: Loaded, error: Exception) -> None:
+        """From outside a turn. Many callers may meet one fault, and only the first counts."""
+        async with self._turn:
+            if self._loaded is loaded:
+                await self._recover(error)
 
     async def _loading(self) -> None:
         """Waits while new settings are taken up, which is no failure to report."""

@@ -13,7 +13,6 @@ from fedserve.config import RunConfig, ServerConfig
 from fedserve.engine.setup import Setup, adjusted, set_up
 from fedserve.errors import ConfigError, StateError
 from fedserve.kernels.base import Backend
-from fedserve.kernels.devices import choose_backend
 from fedserve.names import one_line, without_password
 from fedserve.rounds.assignments import Policy
 from fedserve.rounds.machine import RoundMachine
@@ -40,12 +39,10 @@ def open_run(
     origin: str,
     embedding: Embedding,
     permit: Callable[[RunConfig], None],
-    spread: Callable[[Backend], Backend],
+    backend: Backend,
 ) -> tuple[RoundMachine, Committer, Helm]:
     """A refusal changes no file. `permit` refuses what an operator may not set."""
     folder, disk = run_folder(server.state_dir, given.name), embedding.disk or Disk()
-    backend = embedding.backend or choose_backend(given.device or server.device, server.threads)
-    backend = spread(backend)
     facts: dict[str, Any] = {"config": given.model_dump(mode="json"), "origin": origin}
     with ExitStack() as on_error:
         store, steering, number = None, Steering(), 1

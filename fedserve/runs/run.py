@@ -212,7 +212,7 @@ class Run(Lifecycle):
             except UpdateRefused as refusal:
                 receipt = self._refuse(loaded, client, receipt, refusal)
             except DeviceError as error:
-                self._fault = error
+                await asyncio.shield(self._report_fault(loaded, error))
                 raise self._unavailable() from None
             finally:
                 self._changed.set()

@@ -48,6 +48,7 @@ class Server:
     `run` holds the keys of a config's `[run]` table, and `settings` those of `[server]`. Without a
     `state_dir`, the state is temporary. Rounds draw from the `roster` (client id -> enrolled
     size) if there is one. A `stepped` server has no clock: rounds open and close when told to.
+    A run that is given a `backend` never leaves it for the CPU, as one on `device = "auto"` does.
     A `noise_seed` makes a private run repeatable, for simulations, and voids its guarantee.
     """
 
