@@ -86,10 +86,10 @@ class ServerRounds:
             assert (f.server.weights()["weight"] == 1.5).all()
 
 
-_WITH_MORE_ROWS = ("guard", "foolsgold", "centered-clipping")
+_IN_EVERY_RUN = ("guard", "foolsgold")
 _TILED_RUNS = [
     *(
-        pytest.param(rule, {}, id=rule, marks=() if rule in _WITH_MORE_ROWS else pytest.mark.heavy)
+        pytest.param(rule, {}, id=rule, marks=() if rule in _IN_EVERY_RUN else pytest.mark.heavy)
         for rule in BUILT_IN
     ),
     ("median", {"rule_params": {"arc": True, "bucketing": 2, "nnm": True, "f": 1}}),
