@@ -52,10 +52,10 @@ def assign_blame(
 def _harm_alone(
     setup: Setup, before: EngineState, sent: Contribution, faults: Sequence[Fault]
 ) -> str | None:
-    row, layout = setup.backend.to_host(setup.backend.vector_of(sent.row)), setup.layout
-    model = before.model.stepped(row)
-    moments = optimise(setup.config.optimizer, before.moments, row, layout.parameter_count).moments
-    if harm := overflow(model, moments):
+    row, layout, xp = setup.backend.vector_of(sent.row), setup.layout, setup.backend.xp
+    model = before.model.stepped(row, xp)
+    step = optimise(setup.config.optimizer, before.moments, row, layout.parameter_count, xp)
+    if harm := overflow(model, step.moments, xp):
         return harm
     model = model.with_integers(sent.integers, [spec for spec, _ in layout.integers])
     for fault in faults:

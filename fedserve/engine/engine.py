@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedserve.engine.blame import assign_blame
+from fedserve.engine.memory import RoundMemory
 from fedserve.engine.optimise import Step, optimise
 from fedserve.engine.propose import Proposal, propose
 from fedserve.engine.record import round_record
-from fedserve.engine.scaffold import NOT_APPLIED, next_variates
+from fedserve.engine.residence import Residence
+from fedserve.engine.scaffold import NOT_APPLIED, update_variates
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Collected, EngineState, Result
 from fedserve.engine.summarise import summarise
@@ -27,19 +29,27 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
     """Raises `TaskError` if the task's own code keeps the round from committing."""
     if collected.training is not None:
         setup = replace(setup, training=dict(collected.training))
+    residence = Residence(setup, before, collected)
+    result = _decide(setup, residence.state, residence.memory, collected)
+    step = None if result.step is None else setup.backend.to_host(result.step)
+    return replace(result, state=residence.on_host(result.state), step=step)
+
+
+def _decide(setup: Setup, before: EngineState, memory: RoundMemory, collected: Collected) -> Result:
+    """`before`, and the result's state and step, are in the back end's memory."""
     validator = setup.validator
     started, validated = time.perf_counter(), validator.seconds if validator else 0.0
     updates = weigh(setup.config, collected.contributions)
     # Under privacy a refusal must not show either, so it counts as an update of zero.
     refused = [row.client_id for row in collected.absent if row.status == "refused"]
     stand_ins = refused if setup.privacy else []
-    attempt = _attempt(setup, before, collected.number, updates, len(stand_ins))
+    attempt = _attempt(setup, before, memory, collected.number, updates, len(stand_ins))
     # To try again without a culprit would be a second, different release.
     suspects = () if setup.privacy else collected.contributions
     blame = assign_blame(setup, before, suspects, attempt.verdict.overflows)
     others = [each for each in updates if each.sent.client_id not in blame.culprits]
     if attempt.verdict.failure and blame.culprits and others:  # only their senders lose the round
-        attempt = _attempt(setup, before, collected.number, others)
+        attempt = _attempt(setup, before, memory, collected.number, others)
     is_blameless = bool(others or not blame.culprits)
     if attempt.verdict.is_broken and before.moments and is_blameless and not blame.task_error:
         attempt = _without_momentum(setup, before, attempt) or attempt
@@ -68,34 +78,41 @@ def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result
         record.status, record.reason = "abandoned", f"{verdict.failure}{at_fault}"
         for backdoor in record.backdoors:
             backdoor.repaired = False
+        memory.discard_changes()
         return Result(record, state, {}, None, charged)
     record.validation_score = verdict.score
     state = replace(state, model=verdict.model, moments=verdict.moments)
     if quantised := verdict.quantised:
         state = replace(state, remainder=quantised.remainder)
-    variates = next_variates(setup, before.vectors, proposal) if setup.config.scaffold else {}
+    if setup.config.scaffold:
+        update_variates(setup, memory, proposal)
     step = quantised.codes if quantised else None
-    return Result(record, state, proposal.vectors | variates, step, charged)
+    return Result(record, state, memory.changes(), step, charged)
 
 
 def _attempt(
-    setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed], stand_ins: int = 0
+    setup: Setup,
+    before: EngineState,
+    memory: RoundMemory,
+    number: int,
+    updates: Sequence[Weighed],
+    stand_ins: int = 0,
 ) -> _Attempt:
     if len(updates) + stand_ins < setup.quorum:
         shortfall = f"{len(updates)} usable updates, but min_clients is {setup.quorum}"
         return _Attempt(None, Verdict(before.model, before.moments, failure=shortfall))
-    return _judged(setup, before, propose(setup, before, number, updates))
+    return _judged(setup, before, propose(setup, before, memory, number, updates))
 
 
 def _judged(setup: Setup, before: EngineState, proposal: Proposal) -> _Attempt:
     if proposal.update is None:
         reason = proposal.outcome.alert or "the rule used no update"
         return _Attempt(proposal, Verdict(before.model, before.moments, failure=reason))
-    parameters = setup.layout.parameter_count
+    parameters, xp = setup.layout.parameter_count, setup.backend.xp
     if any(backdoor.repaired for backdoor in proposal.outcome.backdoors):
         step = Step(proposal.update, {})  # scaling would spoil a repair, and momentum undo it
     else:
-        step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters)
+        step = optimise(setup.config.optimizer, before.moments, proposal.update, parameters, xp)
     return _Attempt(proposal, verify(setup, before, proposal, step))
 
 

@@ -1,25 +1,26 @@
 """Server optimisers (Reddi et al., "Adaptive Federated Optimization"), on top of any rule."""
 
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedserve.config import OptimizerConfig
-from fedserve.engine.state import Floats32, Moments
+from fedserve.engine.state import Moments
+from fedserve.kernels.base import Vector
 
 _MOMENTS = {"sgd": set[str](), "fedavgm": {"m"}, "fedadam": {"m", "v"}, "fedyogi": {"m", "v"}}
 
 
 @dataclass(frozen=True)
 class Step:
-    change: Floats32
+    change: Vector
     """What to add to the model: the rule's own update, if the optimiser leaves that as it is."""
     moments: Moments
 
 
 def optimise(
-    config: OptimizerConfig, moments: Moments, update: Floats32, parameter_count: int
+    config: OptimizerConfig, moments: Moments, update: Vector, parameter_count: int, xp: ModuleType
 ) -> Step:
     """Buffers skip the optimiser. So does an empty update, lest momentum pass for progress."""
     adaptive = config.name in ("fedadam", "fedyogi")
@@ -29,7 +30,6 @@ def optimise(
     if (config.name == "sgd" and rate == 1) or not update.any():
         return Step(update, moments)
     step, g = update.copy(), update[:parameter_count]
-    direction: NDArray[np.floating]
     with np.errstate(over="ignore", invalid="ignore"):
         if config.name == "sgd":
             direction = g
@@ -42,7 +42,7 @@ def optimise(
             if config.name == "fedadam":
                 v = config.beta2 * v + (1 - config.beta2) * squared
             else:
-                v = v - (1 - config.beta2) * squared * np.sign(v - squared)
-            direction, moments = m / (np.sqrt(v) + config.epsilon), {"m": m, "v": v}
-        np.multiply(direction, rate, out=step[:parameter_count])
+                v = v - (1 - config.beta2) * squared * xp.sign(v - squared)
+            direction, moments = m / (xp.sqrt(v) + config.epsilon), {"m": m, "v": v}
+        xp.multiply(direction, rate, out=step[:parameter_count])
     return Step(step, moments)

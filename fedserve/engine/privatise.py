@@ -11,10 +11,10 @@ import numpy as np
 
 from fedserve.config import RunConfig
 from fedserve.errors import ConfigError
-from fedserve.kernels.base import UpdateMatrix
+from fedserve.kernels.base import Backend, UpdateMatrix, Vector
 from fedserve.names import some_of
 from fedserve.privacy.accounting import Mechanism
-from fedserve.privacy.noise import add_noise
+from fedserve.privacy.noise import add_noise, add_noise_on_card
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.clipping import clip_factors
 from fedserve.rules.fedavg import FedAvg
@@ -67,9 +67,18 @@ def private_outcome(
 
 
 def with_noise(
-    total: np.ndarray | None, size: int, mechanism: Mechanism, divisor: int, key: bytes
-) -> np.ndarray:
+    backend: Backend,
+    total: Vector | None,
+    size: int,
+    mechanism: Mechanism,
+    divisor: int,
+    key: bytes,
+) -> Vector:
     """In place. Also if no update was used: a round that changed nothing would tell as much."""
-    total = np.zeros(size, np.float32) if total is None else total
-    add_noise(total, mechanism.noise_multiplier * mechanism.clip / divisor, key)
+    total = backend.xp.zeros(size, np.float32) if total is None else total
+    deviation = mechanism.noise_multiplier * mechanism.clip / divisor
+    if backend.is_host:
+        add_noise(total, deviation, key)
+    else:
+        add_noise_on_card(backend.xp, total, deviation, key)
     return total

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.blocks import relative_noise
+from fedserve.engine.memory import RoundMemory
 from fedserve.engine.privatise import private_outcome, with_noise
 from fedserve.engine.setup import Setup
-from fedserve.engine.state import EngineState, Floats32, StoredVectors
+from fedserve.engine.state import EngineState
 from fedserve.engine.weigh import Weighed
 from fedserve.errors import ConfigError
+from fedserve.kernels.base import Vector
 from fedserve.privacy.noise import new_key
 from fedserve.rules.base import Outcome, RoundContext
 from fedserve.rules.models import lower_median
@@ -25,28 +27,16 @@ class Proposal:
     """The rows that `outcome` speaks of."""
     outcome: Outcome
     notes: dict[str, Any]
-    vectors: dict[str, Floats32]
-    """Those that the rule has changed."""
-    update: Floats32 | None
-    """On the host. None if the rule used no update."""
+    update: Vector | None
+    """None if the rule used no update."""
     integers: NDArray[np.int64]
 
 
-@dataclass
-class _VectorChanges:
-    stored: StoredVectors
-    changed: dict[str, Floats32] = field(default_factory=dict)
-
-    def get(self, key: str, /) -> Floats32 | None:
-        return self.changed[key] if key in self.changed else self.stored.get(key)
-
-    def __setitem__(self, key: str, vector: Floats32, /) -> None:
-        self.changed[key] = vector
-
-
-def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[Weighed]) -> Proposal:
+def propose(
+    setup: Setup, before: EngineState, memory: RoundMemory, number: int, updates: Sequence[Weighed]
+) -> Proposal:
     backend, validator, sent = setup.backend, setup.validator, [each.sent for each in updates]
-    vectors = _VectorChanges(before.vectors)
+    memory.discard_changes()  # of an earlier attempt
     if validator:
         validator.set_training(setup.training)
     context = RoundContext(
@@ -56,15 +46,11 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
         enrolled_examples=[each.enrolled_examples for each in sent],
         number=number,
         seed=setup.config.seed,
-        model=(
-            validator.set_state(before.model)
-            if validator
-            else backend.from_host(before.model.floats)
-        ),
+        model=validator.set_state(before.model) if validator else before.model.floats,
         parameter_count=setup.layout.parameter_count,
         validator=validator,
         training=setup.training,
-        vectors=vectors,
+        vectors=memory,
         notes=json.loads(json.dumps(before.notes)),  # a copy, just as a restart would read it
         rounding=relative_noise(bits) if (bits := setup.config.code_bits) else 0.0,
     )
@@ -76,19 +62,18 @@ def propose(setup: Setup, before: EngineState, number: int, updates: Sequence[We
                 setup.rule, backend.matrix(rows), context, mechanism.clip, divisor
             )
         key, size = new_key(setup.noise_seed, number), setup.layout.float_count
-        noisy = with_noise(_checked_update(setup, outcome), size, mechanism, divisor, key)
-        return Proposal(updates, outcome, context.notes, {}, noisy, before.model.integers)
+        noisy = with_noise(backend, _checked_update(setup, outcome), size, mechanism, divisor, key)
+        return Proposal(updates, outcome, context.notes, noisy, before.model.integers)
     outcome = setup.rule.aggregate(backend.matrix(rows), context)
     trusted = [each for row, each in enumerate(sent) if row not in outcome.excluded]
     integers = lower_median([each.integers for each in trusted or sent])
     update = _checked_update(setup, outcome)
-    return Proposal(updates, outcome, context.notes, vectors.changed, update, integers)
+    return Proposal(updates, outcome, context.notes, update, integers)
 
 
-def _checked_update(setup: Setup, outcome: Outcome) -> Floats32 | None:
-    if outcome.update is None:
+def _checked_update(setup: Setup, outcome: Outcome) -> Vector | None:
+    if (update := outcome.update) is None:
         return None
-    update = setup.backend.to_host(outcome.update)
     if update.shape != (setup.layout.float_count,) or update.dtype != np.float32:
         raise ConfigError(f"rule {setup.rule_name!r} must return a float32 vector like one update")
     if outcome.weights is not None and not np.any(outcome.weights) and not update.any():

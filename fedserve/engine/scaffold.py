@@ -5,12 +5,15 @@ A site so keeps no state, and its variate changes only with an update that the r
 
 from collections.abc import Sequence
 from statistics import median_low
+from types import ModuleType
 
 import numpy as np
 
+from fedserve.engine.memory import RoundMemory
 from fedserve.engine.propose import Proposal
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Contribution, Floats32, StoredVectors
+from fedserve.kernels.base import Row, Vector
 
 _MEAN, _SITES = "scaffold/mean", "scaffold/sites"
 _LONGEST = 3.0
@@ -30,42 +33,51 @@ def _key(client: str) -> str:
 
 def correction(vectors: StoredVectors, client: str, size: int) -> Floats32:
     """c − cᵢ. A site that has no variate yet is taken to be like the others."""
-    return _difference(vectors.get(_MEAN), vectors.get(_key(client)), size)
+    return _difference(vectors.get(_MEAN), vectors.get(_key(client)), size, np)
 
 
-def _difference(mean: Floats32 | None, own: Floats32 | None, size: int) -> Floats32:
-    return np.zeros(size, np.float32) if own is None or mean is None else mean - own
+def _difference(mean: Vector | None, own: Vector | None, size: int, xp: ModuleType) -> Vector:
+    return xp.zeros(size, np.float32) if own is None or mean is None else mean - own
 
 
-def next_variates(setup: Setup, vectors: StoredVectors, proposal: Proposal) -> dict[str, Floats32]:
-    """The vectors that the round changes."""
-    size, backend = setup.layout.parameter_count, setup.backend
-    sent = [each for each in _used(setup, proposal) if each.step_sum and not each.staleness]
-    mean = vectors.get(_MEAN)
-    with np.errstate(over="ignore", invalid="ignore"):
-        fresh = {
-            each.client_id: backend.to_host(backend.vector_of(each.row[:size]))
-            / np.float32(-each.step_sum)
-            - _difference(mean, vectors.get(_key(each.client_id)), size)
-            for each in sent
-        }
-    fresh = {client: x for client, x in fresh.items() if np.isfinite(x).all()}
-    if not fresh:
-        return {}
-    lengths = np.sqrt(backend.matrix(list(map(backend.from_host, fresh.values()))).squared_norms)
-    bound, known = _LONGEST * median_low(lengths), vectors.get(_SITES)
+def update_variates(setup: Setup, memory: RoundMemory, proposal: Proposal) -> None:
+    size, xp, mean = setup.layout.parameter_count, setup.backend.xp, memory.recall(_MEAN)
+    if not (fresh := _fresh_variates(setup, memory, mean, proposal)):
+        return
+    variates = setup.backend.matrix(list(fresh.values()))
+    lengths = np.sqrt(variates.squared_norms)
+    bound, known = _LONGEST * median_low(lengths), memory.get(_SITES)
     sites = 0 if known is None else int(known[0])
-    total = np.zeros(size) if mean is None else mean * np.float64(sites)
-    for (client, variate), length in zip(fresh.items(), lengths, strict=True):
+    total = xp.zeros(size) if mean is None else xp.multiply(mean, float(sites), dtype=np.float64)
+    for client, variate, length in zip(fresh, variates.rows, lengths, strict=True):
         if length > bound:
             variate *= np.float32(bound / length)
         total += variate
-        if (earlier := vectors.get(_key(client))) is None:
+        if (earlier := memory.recall(_key(client))) is None:
             sites += 1
         else:
             total -= earlier
-    shared = {_MEAN: (total / sites).astype(np.float32), _SITES: np.array([sites], np.float32)}
-    return shared | {_key(client): variate for client, variate in fresh.items()}
+        memory.keep(_key(client), variate)
+    memory.keep(_MEAN, (total / sites).astype(np.float32))
+    memory[_SITES] = np.array([sites], np.float32)
+
+
+def _fresh_variates(
+    setup: Setup, memory: RoundMemory, mean: Vector | None, proposal: Proposal
+) -> dict[str, Row]:
+    """The finite ones, by client."""
+    sent = [each for each in _used(setup, proposal) if each.step_sum and not each.staleness]
+    if not sent:
+        return {}
+    size, xp, fresh = setup.layout.parameter_count, setup.backend.xp, {}
+    updates = setup.backend.matrix([each.row[:size] for each in sent])
+    for each, update in zip(sent, updates.rows, strict=True):
+        own = memory.recall(_key(each.client_id))
+        with np.errstate(over="ignore", invalid="ignore"):
+            variate = update / np.float32(-each.step_sum) - _difference(mean, own, size, xp)
+        if xp.isfinite(variate).all():
+            fresh[each.client_id] = updates.held_alike(variate)
+    return fresh
 
 
 def _used(setup: Setup, proposal: Proposal) -> Sequence[Contribution]:

@@ -55,6 +55,16 @@ class Setup:
         f = self.config.rule_params.get("f")
         return default_f(self.config.updates_per_round) if f is None else int(f)
 
+    @property
+    def rows_kept(self) -> int:
+        """The vectors of single clients that may stay on a card between rounds."""
+        return self.config.rows_held * (self.rule.matrices_kept + self.config.scaffold)
+
+    @property
+    def rows_needed(self) -> int:
+        """The most at once. SCAFFOLD holds each site's new variate beside its old one."""
+        return self.config.rows_held * (self.rule.matrix_copies + 2 * self.config.scaffold)
+
     def training_in(self, number: int) -> dict[str, Any]:
         """Raises `TaskError` if the task's schedule fails."""
         if self.task.schedule is None:
@@ -106,7 +116,7 @@ def set_up(
     _try_out(setup, lambda: ModelState.of(task.model, layout), number)
     if mechanism := setup.privacy:
         explain(mechanism, config, layout)
-    backend.require_room(config.rows_held * rule.matrix_copies, layout.float_count)
+    backend.require_room(setup.rows_needed, layout.float_count)
     return setup
 
 
@@ -119,7 +129,7 @@ def adjusted(setup: Setup, config: RunConfig, model: ModelState, number: int) ->
         setup, config=config, rule=rule, rule_name=name, quorum=quorum, training=training
     )
     _try_out(changed, lambda: model, number)
-    more = config.rows_held * rule.matrix_copies - setup.config.rows_held
+    more = changed.rows_needed - setup.config.rows_held - setup.rows_kept
     setup.backend.require_room(max(0, more), setup.layout.float_count)
     return changed
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.history import ClientRecord, RoundRecord
-from fedserve.kernels.base import Row
+from fedserve.kernels.base import Backend, Row, Vector
 from fedserve.site_metrics import Evaluation, Metrics
 from fedserve.tensors.state import ModelState
 
@@ -22,8 +22,19 @@ class StoredVectors(Protocol):
 
 
 @dataclass(frozen=True)
+class Resident:
+    """What of a state is still on a card, and need not be uploaded again."""
+
+    backend: Backend
+    pairs: Sequence[tuple[Any, Any]]
+    """An array of the state's, and its copy. Any other array in its place is uploaded."""
+    vectors: dict[str, Vector]
+    """Copies of stored vectors, with the round's `Result.vectors`. The next round takes them."""
+
+
+@dataclass(frozen=True)
 class EngineState:
-    """All that one round hands to the next, and so all that a checkpoint holds."""
+    """All that one round hands to the next. A checkpoint holds all of it but `resident`."""
 
     model: ModelState
     moments: Moments = field(default_factory=dict)
@@ -34,6 +45,8 @@ class EngineState:
     """The rule's large state, which may lie on disk. `Result.vectors` has a round's changes."""
     remainder: Blocks | None = None
     """What quantising has left out of the steps so far."""
+    resident: Resident | None = field(default=None, compare=False, repr=False)
+    """Only saves time. Drop it if `vectors` is to hold anything but what the rounds have set."""
 
 
 @dataclass(frozen=True)

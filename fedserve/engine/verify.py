@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from fedserve.engine.optimise import Step
 from fedserve.engine.propose import Proposal
 from fedserve.engine.quantise import Quantised, quantise
 from fedserve.engine.setup import Setup
-from fedserve.engine.state import EngineState, Floats32, Moments
-from fedserve.kernels.base import same_values
+from fedserve.engine.state import EngineState, Moments
+from fedserve.kernels.base import Vector, same_values
 from fedserve.names import some_of
 from fedserve.tensors.layout import TensorSpec
 from fedserve.tensors.state import ModelState
@@ -75,17 +76,17 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
     # Under privacy, a single step is mostly noise, and only momentum averages that out.
     update, judging = proposal.update, setup.rule.needs is not None and not setup.config.privacy
     assert update is not None
-    moments, withheld, alert = step.moments, [], None
+    moments, withheld, alert, xp = step.moments, [], None, setup.backend.xp
     if step.change is update:
         candidate = _rules_own(setup, before, proposal, update)
     else:
         candidate = _after(setup, before, step.change)
-    failure = overflow(candidate.model, moments)
+    failure = overflow(candidate.model, moments, xp)
     if judging and step.change is not update:
         own = _rules_own(setup, before, proposal, update)
         if harm := failure or _harm_of_step(setup, before.model, candidate, own, step, update):
             withheld.append(f"the optimiser's step, and it starts afresh: {harm}")
-            candidate, moments, failure = own, {}, overflow(own.model, {})
+            candidate, moments, failure = own, {}, overflow(own.model, {}, xp)
     if failure:
         return Verdict(before.model, before.moments, failure=failure, overflows=True)
 
@@ -111,24 +112,23 @@ def verify(setup: Setup, before: EngineState, proposal: Proposal, step: Step) ->
     return replace(verdict, score=candidate.score if math.isfinite(candidate.score) else None)
 
 
-def overflow(model: ModelState, moments: Moments) -> str | None:
-    if name := model.non_finite_tensor():
+def overflow(model: ModelState, moments: Moments, xp: ModuleType) -> str | None:
+    if name := model.non_finite_tensor(xp):
         return f"the result would overflow in {name!r}"
-    if not all(np.isfinite(moment).all() for moment in moments.values()):
+    if not all(xp.isfinite(moment).all() for moment in moments.values()):
         return "the result would overflow the server optimiser's state"
     return None
 
 
-def _after(setup: Setup, before: EngineState, change: Floats32) -> _Candidate:
+def _after(setup: Setup, before: EngineState, change: Vector) -> _Candidate:
+    backend = setup.backend
     if not (bits := setup.config.code_bits):
-        return _Candidate(setup, before.model.stepped(change))
-    quantised = quantise(bits, before.remainder, change, setup.layout.parameter_count)
-    return _Candidate(setup, before.model.stepped(quantised.change), quantised)
+        return _Candidate(setup, before.model.stepped(change, backend.xp))
+    quantised = quantise(backend, bits, before.remainder, change, setup.layout.parameter_count)
+    return _Candidate(setup, before.model.stepped(quantised.change, backend.xp), quantised)
 
 
-def _rules_own(
-    setup: Setup, before: EngineState, proposal: Proposal, update: Floats32
-) -> _Candidate:
+def _rules_own(setup: Setup, before: EngineState, proposal: Proposal, update: Vector) -> _Candidate:
     """With the rule's score, unless the model differs from the plain sum that the rule saw."""
     candidate, score = _after(setup, before, update), proposal.outcome.validation_score
     if score is not None and not (candidate.quantised or candidate.model.doubles):
@@ -146,12 +146,12 @@ def _harm_of_step(
     stepped: _Candidate,
     own: _Candidate,
     step: Step,
-    update: Floats32,
+    update: Vector,
 ) -> str | None:
     """A step may gain less than the rule's own update only by being shorter, and may not lose."""
     if stepped.rank >= own.rank:
         return None
-    lengths = setup.backend.matrix(list(map(setup.backend.from_host, (step.change, update))))
+    lengths = setup.backend.matrix([step.change, update])
     shorter = lengths.squared_norms[0] < lengths.squared_norms[1]
     if shorter and stepped.rank >= _Candidate(setup, before).rank:
         return None

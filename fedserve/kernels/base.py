@@ -60,6 +60,10 @@ class UpdateMatrix(ABC):
         self._trimmed_means: dict[int, Vector] = {}
         self._weighted_sums: dict[bytes, Vector] = {}
 
+    def held_alike(self, vector: Vector) -> Row:
+        """The vector, put where the rows lie. There may be no room for n of them anywhere else."""
+        return vector if self.rows is self.held else self.joined(vector).held[-1]
+
     def take(self, indices: Sequence[int] | NDArray[np.intp]) -> UpdateMatrix:
         """The given rows, without a copy."""
         return self.backend.matrix([self.held[index] for index in indices])
@@ -205,6 +209,11 @@ class Backend(ABC):
     xp: ModuleType
     """NumPy or CuPy, for element-wise work on single vectors."""
 
+    @property
+    def is_host(self) -> bool:
+        """Whether its vectors are NumPy's, so that `from_host` and `to_host` are free."""
+        return self.xp is np
+
     @abstractmethod
     def describe(self) -> str:
         """One line for logs and `fedserve doctor`."""
@@ -225,6 +234,10 @@ class Backend(ABC):
     def require_room(self, rows: int, columns: int) -> None:  # noqa: B027
         """Raises `DeviceError` if a device cannot hold this many rows beside a round's vectors."""
 
+    def has_room(self, rows: int, columns: int) -> bool:
+        """For this many more rows. Override it if `require_room` accepts rows that do not fit."""
+        return True
+
     @abstractmethod
     def first_non_finite(self, vector: Vector) -> int | None:
         """The index of the first NaN or infinity."""
@@ -234,7 +247,8 @@ class Backend(ABC):
         """The array in this back end's memory; the CPU makes no copy."""
 
     @abstractmethod
-    def to_host(self, vector: Vector) -> NDArray[np.float32]: ...
+    def to_host(self, vector: Vector) -> NDArray[Any]:
+        """Also for an array of `xp`'s with another type."""
 
     @abstractmethod
     def to_torch(self, vector: Vector) -> Any:

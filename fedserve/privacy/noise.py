@@ -3,6 +3,9 @@
 import hashlib
 import math
 import secrets
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -21,17 +24,39 @@ def new_key(seed: int | None, number: int) -> bytes:
 
 def add_noise(values: NDArray[np.float32], deviation: float, key: bytes) -> None:
     """The result lies on a coarse grid, as a float's last bits could tell noise from signal."""
-    grid = 2.0 ** (math.floor(math.log2(deviation)) - _GRID_BITS)
+    grid = _grid(deviation)
+    for span, noise in _draws(len(values), deviation / grid, key):
+        _add_on_grid(np, values[span], noise, grid)
+
+
+def add_noise_on_card(xp: ModuleType, values: Any, deviation: float, key: bytes) -> None:
+    """The same noise. It is drawn on the host, and crosses the bus in one piece."""
+    grid, whole = _grid(deviation), np.empty(len(values), np.float32)
+    for span, noise in _draws(len(values), deviation / grid, key):
+        whole[span] = noise
+    _add_on_grid(xp, values, xp.asarray(whole), grid)
+
+
+def _grid(deviation: float) -> float:
+    return 2.0 ** (math.floor(math.log2(deviation)) - _GRID_BITS)
+
+
+def _add_on_grid(xp: ModuleType, values: Any, noise: Any, grid: float) -> None:
+    """`noise` is in steps of the grid, and is overwritten."""
+    noise += values * np.float32(1 / grid)
+    xp.multiply(xp.rint(noise, out=noise), np.float32(grid), out=values)
+
+
+def _draws(count: int, deviation: float, key: bytes) -> Iterator[tuple[slice, NDArray[np.float32]]]:
     stream, zeros = (
         Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(),
         bytes(12 * _PAIRS),
     )
-    for first in range(0, len(values), 2 * _PAIRS):
-        part = values[first : first + 2 * _PAIRS]
-        total = _normal(stream.update(zeros[: 12 * -(-len(part) // 2)]))[: len(part)]
-        total *= np.float32(deviation / grid)
-        total += part * np.float32(1 / grid)
-        np.multiply(np.rint(total, out=total), np.float32(grid), out=part)
+    for first in range(0, count, 2 * _PAIRS):
+        size = min(2 * _PAIRS, count - first)
+        noise = _normal(stream.update(zeros[: 12 * -(-size // 2)]))[:size]
+        noise *= np.float32(deviation)
+        yield slice(first, first + size), noise
 
 
 def _normal(random: bytes) -> NDArray[np.float32]:

@@ -12,7 +12,8 @@ from fedserve.errors import ConfigError
 from fedserve.kernels.base import Floats
 from fedserve.kernels.devices import on_device_of
 from fedserve.rules.arrays import read_updates
-from fedserve.rules.base import Outcome, RoundContext, VectorMemory
+from fedserve.rules.base import Outcome, RoundContext
+from fedserve.rules.memory import VectorMemory
 from fedserve.rules.parameters import whole
 from fedserve.rules.registry import BUILT_IN, PRE_STEPS, default_f, make_rule
 

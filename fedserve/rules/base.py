@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fedserve.history import Backdoor
 from fedserve.kernels.base import Floats, Indices, UpdateMatrix, Vector
+from fedserve.rules.memory import VectorMemory
 from fedserve.triggers import Aims, Triggers, Weighted
 
 
@@ -132,14 +133,6 @@ class Inspectable(Protocol):
         """Raises `CannotInspect`, with the reason, if the model does not suit the search."""
 
 
-class VectorMemory(Protocol):
-    """Vectors that a rule keeps between rounds. Only those set in a round are written to disk."""
-
-    def get(self, key: str, /) -> NDArray[np.float32] | None: ...
-
-    def __setitem__(self, key: str, vector: NDArray[np.float32], /) -> None: ...
-
-
 @dataclass
 class RoundContext:
     """Everything about a round but its updates. Sequences are in row order."""
@@ -161,7 +154,10 @@ class RoundContext:
     training: Mapping[str, Any] = field(default_factory=dict)
     """The settings that the round's sites got."""
     vectors: VectorMemory = field(default_factory=dict[str, NDArray[np.float32]])
-    """Kept if the round commits. Set new arrays; never change one in place."""
+    """Kept if the round commits. Set new arrays; never change one in place.
+
+    They are host arrays. `memory.recall` and `memory.keep` take the back end's vectors instead.
+    """
     notes: dict[str, Any] = field(default_factory=dict)
     """Small JSON state, changed in place. Kept if the round is abandoned, or the rule switched."""
     rounding: float = 0.0
@@ -209,6 +205,9 @@ class Rule(ABC):
 
     matrix_copies = 1
     """How many n×d matrices it holds at once, the updates included."""
+
+    matrices_kept = 0
+    """How many of those it keeps between rounds, as a vector of each client."""
 
     uses_distances = False
     """Whether it reads `squared_distances`, which can then share a pass with other rules."""

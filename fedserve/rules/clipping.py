@@ -5,6 +5,7 @@ import numpy as np
 from fedserve.kernels.base import Floats, UpdateMatrix
 from fedserve.rules.base import Outcome, RoundContext, Rule
 from fedserve.rules.fedavg import NO_EXAMPLES, example_shares
+from fedserve.rules.memory import keep, recall
 from fedserve.rules.parameters import number, whole
 
 
@@ -47,13 +48,13 @@ class CenteredClipping(Rule):
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:
         backend = updates.backend
-        previous = context.vectors.get(self.name)
-        centre = backend.from_host(np.zeros(updates.d, "f4") if previous is None else previous)
+        previous = recall(context.vectors, self.name, backend)
+        centre = backend.xp.zeros(updates.d, np.float32) if previous is None else previous
         for _ in range(self.iterations):
             distances = np.sqrt(updates.squared_distances_to(centre))
             radius = float(np.median(distances)) if self.tau is None else self.tau
             weights = clip_factors(distances, radius) / updates.n
             with_centre = updates.joined(centre)
             centre = with_centre.weighted_sum([*weights, max(0.0, 1 - weights.sum())])
-        context.vectors[self.name] = backend.to_host(centre).copy()
+        keep(context.vectors, self.name, centre.copy(), backend)
         return Outcome(centre, self.name, weights=weights, scores=distances)

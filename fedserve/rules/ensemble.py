@@ -7,19 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedserve.kernels.base import UpdateMatrix, Vector, same_values
-from fedserve.rules.base import Outcome, RoundContext, Rule, Validator, VectorMemory
+from fedserve.kernels.base import Backend, UpdateMatrix, Vector, same_values
+from fedserve.rules.base import Outcome, RoundContext, Rule, Validator
+from fedserve.rules.memory import ResidentMemory, VectorMemory, keep, recall
 from fedserve.rules.parameters import flag
 
 DEFAULT_MEMBERS = ("fedavg", "krum", "median", "trimmed-mean")
 
 
 @dataclass
-class _MemberMemory:
+class _MemberMemory(ResidentMemory):
     """Keeps two members of one kind from sharing their state."""
 
     vectors: VectorMemory
     label: str
+    backend: Backend
 
     def get(self, key: str, /) -> NDArray[np.float32] | None:
         return self.vectors.get(f"{self.label}/{key}")
@@ -27,13 +29,21 @@ class _MemberMemory:
     def __setitem__(self, key: str, vector: NDArray[np.float32], /) -> None:
         self.vectors[f"{self.label}/{key}"] = vector
 
+    def recall(self, key: str) -> Vector | None:
+        return recall(self.vectors, f"{self.label}/{key}", self.backend)
+
+    def keep(self, key: str, vector: Vector) -> None:
+        keep(self.vectors, f"{self.label}/{key}", vector, self.backend)
+
 
 class Ensemble(Rule):
     name = "ensemble"
 
     def __init__(self, *, members: Mapping[str, Rule], racing: bool = False) -> None:
         self.members = members
-        self.matrix_copies = max(member.matrix_copies for member in members.values())
+        self.matrices_kept = sum(member.matrices_kept for member in members.values())
+        passing = max(member.matrix_copies - member.matrices_kept for member in members.values())
+        self.matrix_copies = passing + self.matrices_kept
         self.remembers_clients = any(member.remembers_clients for member in members.values())
         needs = {member.needs for member in members.values()}
         self.needs = "recipe" if "recipe" in needs else "loss" if "loss" in needs else "validation"
@@ -68,7 +78,8 @@ class Ensemble(Rule):
         outcomes = {}
         for label, member in able.items():
             notes = context.notes.get(label, {})
-            own = replace(context, vectors=_MemberMemory(context.vectors, label), notes=notes)
+            vectors = _MemberMemory(context.vectors, label, updates.backend)
+            own = replace(context, vectors=vectors, notes=notes)
             outcomes[label] = member.aggregate(updates, own)
             if notes:
                 context.notes[label] = notes

@@ -1,10 +1,12 @@
 """FoolsGold (Fung et al., 2020): clients whose histories point the same way lose weight."""
 
-import numpy as np
-from numpy.typing import NDArray
+from contextlib import suppress
 
-from fedserve.kernels.base import Floats, UpdateMatrix, row_blocks
+import numpy as np
+
+from fedserve.kernels.base import Backend, Floats, UpdateMatrix, Vector, row_blocks
 from fedserve.rules.base import Outcome, RoundContext, Rule
+from fedserve.rules.memory import keep, recall
 from fedserve.rules.parameters import flag
 
 _LARGEST = np.finfo(np.float32).max
@@ -38,21 +40,22 @@ def foolsgold_weights(gram: Floats) -> tuple[Floats, Floats]:
         return np.clip(np.log(weights / (1 - weights)) + 0.5, 0, 1), likeness
 
 
-def _extended(history: NDArray[np.float32] | None, row: NDArray[np.float32]) -> NDArray[np.float32]:
+def _extended(history: Vector | None, row: Vector, backend: Backend) -> Vector:
+    """Huge updates saturate, or their sender could stop the run."""
     if history is None:
         return row.copy()
-    try:
-        with np.errstate(over="raise"):
+    if backend.is_host:  # NumPy reports an overflow, which mostly spares the second pass
+        with suppress(FloatingPointError), np.errstate(over="raise"):
             return history + row
-    except FloatingPointError:  # huge updates saturate, or their sender could stop the run
-        with np.errstate(over="ignore"):
-            total = history + row
-        return np.clip(total, -_LARGEST, _LARGEST, out=total)
+    with np.errstate(over="ignore"):
+        total = history + row
+    return backend.xp.clip(total, -_LARGEST, _LARGEST, out=total)
 
 
 class FoolsGold(Rule):
     name = "foolsgold"
     matrix_copies = 2
+    matrices_kept = 1
     remembers_clients = True
 
     def __init__(self, *, divide_by_n: bool = False) -> None:
@@ -64,9 +67,9 @@ class FoolsGold(Rule):
         backend, histories = updates.backend, []
         for client_id, row in zip(context.client_ids, updates.rows, strict=True):
             key = f"{self.name}/{client_id}"
-            history = _extended(context.vectors.get(key), backend.to_host(row))
-            context.vectors[key] = history
-            histories.append(backend.from_host(history))
+            history = _extended(recall(context.vectors, key, backend), row, backend)
+            keep(context.vectors, key, history, backend)
+            histories.append(updates.held_alike(history))
         return backend.matrix(histories).gram
 
     def aggregate(self, updates: UpdateMatrix, context: RoundContext) -> Outcome:

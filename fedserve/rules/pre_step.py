@@ -25,6 +25,7 @@ class PreStep(BoundedRule):
         self.needs = rule.needs
         self.remembers_clients = rule.remembers_clients
         self.matrix_copies = rule.matrix_copies + 1
+        self.matrices_kept = rule.matrices_kept
 
     @property
     def min_updates(self) -> int:

@@ -1,7 +1,9 @@
 """The server's copy of the model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +18,10 @@ Arrays = Mapping[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class ModelState:
-    """Never changed in place: each round makes a new one."""
+    """Never changed in place: each round makes a new one.
+
+    Within a round on a card, `floats` and `doubles` are CuPy's arrays, and `xp` is CuPy.
+    """
 
     layout: Layout
     floats: NDArray[np.float32]
@@ -57,7 +62,7 @@ class ModelState:
             tensors.update(dict.fromkeys(spec.names, self.frozen[spec.name]))
         return tensors
 
-    def stepped(self, step: NDArray[np.float32]) -> Self:
+    def stepped(self, step: NDArray[np.float32], xp: ModuleType = np) -> Self:
         """The model after adding `step`. A variance that would go negative keeps its value."""
         doubles = {}
         with np.errstate(over="ignore", invalid="ignore"):
@@ -66,10 +71,10 @@ class ModelState:
                 if spec.real_dtype == "float64":
                     before = self.doubles[spec.name]
                     after = doubles[spec.name] = before + step[span]
-                else:
+                elif spec.is_variance:
                     before, after = self.floats[span], floats[span]
                 if spec.is_variance:
-                    np.copyto(after, before, where=after < 0)
+                    xp.copyto(after, before, where=after < 0)
                 if spec.real_dtype == "float64":
                     floats[span] = after
         return replace(self, floats=floats, doubles=doubles)
@@ -82,14 +87,26 @@ class ModelState:
                 integers[span] = values[span]
         return replace(self, integers=integers)
 
-    def non_finite_tensor(self) -> str | None:
+    def non_finite_tensor(self, xp: ModuleType = np) -> str | None:
         """The first trained tensor that is not finite, in its master copy or in its own dtype."""
-        for spec, span in self.layout.floats:
-            if spec.size:
-                extremes = np.array([self.floats[span].min(), self.floats[span].max()])
-                with np.errstate(over="ignore", invalid="ignore"):
-                    if not np.isfinite(extremes.astype(spec.real_dtype)).all():
-                        return spec.name
+        tensors, runs = [(spec, span) for spec, span in self.layout.floats if spec.size], []
+        for _, alike in groupby(tensors, lambda tensor: tensor[0].real_dtype):
+            specs, spans = zip(*alike, strict=True)
+            runs.append((specs[0], slice(spans[0].start, spans[-1].stop)))
+        return self._first_non_finite(runs, xp) and self._first_non_finite(tensors, xp)
+
+    def _first_non_finite(
+        self, parts: Sequence[tuple[TensorSpec, slice]], xp: ModuleType
+    ) -> str | None:
+        """Waits for a card once, however many parts there are."""
+        ends = [
+            end for _, span in parts for end in (self.floats[span].min(), self.floats[span].max())
+        ]
+        extremes = np.array(xp.stack(ends).tolist() if ends else [], np.float32).reshape(-1, 2)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for (spec, _), pair in zip(parts, extremes, strict=True):
+                if not np.isfinite(pair.astype(spec.real_dtype)).all():
+                    return spec.name
         return None
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:

@@ -64,14 +64,15 @@ class Replica:
         return {name: state.frozen[spec.name] for spec in specs for name in spec.names}
 
     def load(self, vector: Vector) -> None:
-        flat = self.backend.to_torch(vector) if self.is_module else self.backend.to_host(vector)
+        for_model = self.backend.to_torch if self.is_module else self.backend.to_host
+        flat = for_model(vector)
         values, doubles = self.local | self._volatile, self._state.doubles if self._state else {}
         with np.errstate(over="ignore"):
             for spec, span in self.layout.floats:
                 if spec.name in doubles:  # add back what float32 rounds off the master copy
-                    master = doubles[spec.name]
+                    master = self.backend.xp.asarray(doubles[spec.name])
                     rounded_off = master - master.astype(np.float32)
-                    tensor = spec.shaped(self.backend.to_host(vector[span]) + rounded_off)
+                    tensor = for_model(spec.shaped(vector[span] + rounded_off))
                 elif spec.dtype != spec.real_dtype:
                     tensor = spec.shaped(self.backend.to_host(vector[span]))
                 else:

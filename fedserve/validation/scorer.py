@@ -44,7 +44,7 @@ class Scorer:
         """Takes from `state` what flat vectors do not carry, and returns its flat vector."""
         for replica in self.replicas:
             replica.follow(state)
-        return self.backend.from_host(state.floats)
+        return self.backend.xp.asarray(state.floats)  # in a round, it is there already
 
     def set_training(self, config: Mapping[str, Any]) -> None:
         """The round's settings, for a scorer that trains as the sites do."""

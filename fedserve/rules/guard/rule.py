@@ -28,6 +28,7 @@ from fedserve.rules.guard.probe import Probe
 from fedserve.rules.guard.screen import screen
 from fedserve.rules.guard.survey import Survey
 from fedserve.rules.guard.yardstick import Yardstick
+from fedserve.rules.memory import keep, recall
 from fedserve.rules.parameters import flag, number, whole
 from fedserve.rules.trusted import believed_sizes, parameters_of
 
@@ -139,6 +140,7 @@ class Guard(Rule):
 
 def _first_parameters(context: RoundContext, rows: UpdateMatrix) -> Vector:
     assert context.model is not None
-    if (first := context.vectors.get("guard")) is None:
-        first = context.vectors["guard"] = rows.backend.to_host(context.model[: rows.d]).copy()
-    return rows.backend.from_host(first)
+    if (first := recall(context.vectors, "guard", rows.backend)) is None:
+        first = context.model[: rows.d].copy()
+        keep(context.vectors, "guard", first, rows.backend)
+    return first

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 FUNCTIONS = ["abs", "clip", "concatenate", "isfinite", "sort", "zeros", "zeros_like"]
+FUNCTIONS += ["copyto", "full_like", "multiply", "rint", "sign", "sqrt", "stack"]
 
 
 @dataclass
@@ -59,6 +60,9 @@ class ndarray:
         self.device.gpu.bytes_to_host += self.nbytes
         return self.values.copy()
 
+    def tolist(self):
+        return self.get().tolist()
+
     def __len__(self):
         return len(self.values)
 
@@ -79,7 +83,7 @@ class ndarray:
         return self.values.__dlpack_device__()
 
 
-_ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "matmul", "and", "or"]
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "matmul", "and", "or", "lshift", "rshift"]
 _OTHER_OPERATORS = ["neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "bool", "float"]
 for _name in (
     *(f"__{form}{name}__" for name in _ARITHMETIC for form in ("", "r", "i")),
