@@ -17,6 +17,7 @@ from fedserve.engine.summarise import summarise
 from fedserve.engine.verify import Verdict, verify
 from fedserve.engine.weigh import Weighed, weigh
 from fedserve.names import some_of
+from fedserve.validation.faults import device_errors
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class _Attempt:
     verdict: Verdict
 
 
+@device_errors()
 def run_round(setup: Setup, before: EngineState, collected: Collected) -> Result:
-    """Raises `TaskError` if the task's own code keeps the round from committing."""
+    """Raises `TaskError` if the task's own code keeps the round from committing.
+
+    A failure of the card is a `DeviceError`, after which `before` is as good as it was.
+    """
     if collected.training is not None:
         setup = replace(setup, training=dict(collected.training))
     residence = Residence(setup, before, collected)

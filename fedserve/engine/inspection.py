@@ -20,6 +20,7 @@ from fedserve.rules.guard.backdoors.finding import (
 from fedserve.tasks.task import Task
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator
+from fedserve.validation.faults import device_errors
 
 _SEARCHES = 3
 _FEWEST_REPAIRS, _MOST_REPAIRS = 3, 6
@@ -50,6 +51,7 @@ class Inspection:
     """Classes that still stand out after the repair."""
 
 
+@device_errors()
 def inspect_model(
     task: Task, state: ModelState, backend: Backend, seed: int, repair: bool
 ) -> Inspection:

@@ -21,6 +21,7 @@ from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator, what_would_be_stronger
+from fedserve.validation.faults import device_errors
 from fedserve.validation.local import local_tensors, personal_tensors
 from fedserve.validation.scorer import Scorer
 
@@ -153,6 +154,7 @@ def _rule_and_quorum(config: RunConfig, name: str, validator: Scorer | None) -> 
     return rule, _quorum(config, name, rule)
 
 
+@device_errors()
 def _try_out(setup: Setup, model: Callable[[], ModelState], number: int) -> None:
     config, validator = setup.config, setup.validator
     training = setup.training_in(number)

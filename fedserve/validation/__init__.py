@@ -9,9 +9,11 @@ from fedserve.tasks.task import Task
 from fedserve.tensors.frameworks import is_torch_module, is_tree
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
+from fedserve.validation.faults import device_errors
 from fedserve.validation.scorer import Scorer
 
 
+@device_errors()
 def make_validator(
     task: Task, layout: Layout, backend: Backend, config: Mapping[str, Any], seed: int
 ) -> Scorer | None:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fedserve.errors import ConfigError
+from fedserve.errors import ConfigError, DeviceError
 from fedserve.names import error_line, some_of
 from fedserve.tensors.arrays import as_numpy, as_torch, is_array
 from fedserve.tensors.frameworks import is_torch_module
 from fedserve.tensors.nests import mapped
 from fedserve.validation.batches import each_tensor
+from fedserve.validation.faults import device_errors
 
 log = logging.getLogger("fedserve")
 
@@ -24,8 +25,11 @@ def find_call(model: Any, inputs: Any) -> Call:
     errors = []
     for call in _ways(model, inputs):
         try:
-            call(inputs)
+            with device_errors():
+                call(inputs)
             return call
+        except DeviceError:
+            raise
         except Exception as error:
             errors.append(error)
     # A TypeError mostly says that the way was wrong, and any other that it was the right one.

@@ -1,6 +1,7 @@
 """Failures of the task's code, which a client's values may have caused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,11 @@ from fedserve.errors import DeviceError
 from fedserve.kernels.base import Vector
 
 Work = Callable[[Vector], Any]
+
+# By name, so that neither CuPy nor torch is imported. torch raises some as plain RuntimeErrors.
+_GPU_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CompileException", "OutOfMemoryError")
+_GPU_MESSAGES = ("CUDA error", "CUDA driver error", "CUDA out of memory", "cuDNN error")
+_MOST_CAUSES = 8
 
 
 class NotFinite(ArithmeticError):
@@ -28,9 +34,31 @@ class Fault:
         return outcome_of(self.work, model)[1]
 
 
+@contextmanager
+def device_errors() -> Iterator[None]:
+    """A GPU's failure is neither a site's fault nor the task's, whichever error wraps it."""
+    try:
+        yield
+    except DeviceError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        for _ in range(_MOST_CAUSES):
+            if isinstance(cause, DeviceError):
+                raise DeviceError(str(cause)) from error
+            if type(cause).__name__ in _GPU_ERRORS or (
+                isinstance(cause, RuntimeError) and str(cause).startswith(_GPU_MESSAGES)
+            ):
+                first_line = str(cause).strip().partition("\n")[0]
+                raise DeviceError(f"the GPU failed: {first_line}") from error
+            cause = getattr(cause, "__cause__", None)
+        raise
+
+
 def outcome_of(work: Work, model: Vector) -> tuple[Any, BaseException | None]:
     try:
-        return work(model), None
+        with device_errors():
+            return work(model), None
     except DeviceError:
         raise
     except (Exception, SystemExit) as error:

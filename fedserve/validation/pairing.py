@@ -16,6 +16,7 @@ from fedserve.tensors.layout import Layout
 from fedserve.validation.batches import Batch, tensors_in
 from fedserve.validation.calling import argument_names, find_call
 from fedserve.validation.data import HeldOutData
+from fedserve.validation.faults import device_errors
 from fedserve.validation.metric import are_class_scores, no_default_metric, plain_outputs
 from fedserve.validation.replica import Replica
 
@@ -30,7 +31,7 @@ class Pairing:
         device = backend.name if self.replica.is_module else "cpu"
         if isinstance(task.loss, torch.nn.Module):  # it may hold class weights
             self.task = replace(task, loss=copy.deepcopy(task.loss).to(device))
-        with seeded(seed), torch.no_grad():
+        with seeded(seed, device), torch.no_grad():
             self.data = HeldOutData(task.validation, layout, device)
             sample = self.data.take(slice(min(2, self.data.batch_size)))
             outputs = self._first_outputs(sample)
@@ -111,7 +112,8 @@ class Pairing:
             for kernel in kernels:
                 kernel.data = kernel.data.to(memory_format=torch.channels_last)
             try:
-                self.outputs(sample)
+                with device_errors():
+                    self.outputs(sample)
             except RuntimeError:  # `view` on an activation
                 for kernel in kernels:
                     kernel.data = kernel.data.clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fedserve.errors import ConfigError
@@ -13,7 +14,7 @@ from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation.pairing import Pairing
 from fedserve.validation.replica import Replica
-from fedserve.validation.slopes import TRIAL_EXAMPLES, LossScorer, gradients_on
+from fedserve.validation.slopes import TRIAL_EXAMPLES, LossScorer
 
 _TRIAL_SIZES = (TRIAL_EXAMPLES, 2000)
 
@@ -68,7 +69,7 @@ class RecipeScorer(LossScorer):
             trainee.model.train()
             start = self.flat(trainee.model)
             try:
-                with gradients_on(self.backend.name):
+                with torch.enable_grad():
                     train(trainee.model, *self.data.take(indices)[:2], dict(self.config))
                 return self.backend.from_torch(self.flat(trainee.model).sub_(start))
             finally:

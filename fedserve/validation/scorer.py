@@ -13,6 +13,7 @@ from fedserve.seeding import seeded
 from fedserve.tasks.task import Task
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
+from fedserve.validation.exactness import exactly
 from fedserve.validation.faults import Fault, Work, outcome_of
 from fedserve.validation.replica import Replica
 
@@ -98,7 +99,7 @@ class Scorer:
         """None if `work` fails. By default, every model meets the same random numbers."""
 
         def repeatable(model: Vector) -> Any:
-            with self._timed(), seeded(self.seed if seed is None else seed, self.backend.name):
+            with self._repeatably(self.seed if seed is None else seed):
                 return work(model)
 
         result, error = outcome_of(repeatable, model)
@@ -107,9 +108,11 @@ class Scorer:
         return result
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
-        start = time.perf_counter()
+    def _repeatably(self, seed: int) -> Iterator[None]:
+        """Also counts the time."""
+        start, device = time.perf_counter(), self.backend.name
         try:
-            yield
+            with seeded(seed, device), exactly(device):
+                yield
         finally:
             self.seconds += time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedserve.errors import CannotInspect
 from fedserve.kernels.base import Backend, Floats, Indices, UpdateMatrix, Vector
-from fedserve.seeding import seeded
 from fedserve.tensors.arrays import memory_of
 from fedserve.tensors.frameworks.torch_module import parameters_replaced
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
+from fedserve.validation.exactness import exactly, without_cudnn
+from fedserve.validation.faults import device_errors
 from fedserve.validation.held_out import HeldOutScorer, finite
 from fedserve.validation.local import estimate_statistics
 from fedserve.validation.metric import plain_outputs
@@ -79,7 +80,7 @@ class LossScorer(HeldOutScorer):
     def gradient(self, model: Vector, indices: Indices) -> Vector | None:
         def at(model: Vector) -> Vector | None:
             self.replica.load(model)
-            with gradients_on(self.backend.name, self._cudnn):
+            with self._gradients_on():
                 found, xp = self._gradients(indices, confusions=False), self.backend.xp
             if not found:
                 return None
@@ -92,7 +93,7 @@ class LossScorer(HeldOutScorer):
     ) -> Floats | None:
         def at(model: Vector) -> Floats | None:
             self.replica.load(model)
-            with self._batch_statistics(), gradients_on(self.backend.name, self._cudnn):
+            with self._batch_statistics(), self._gradients_on():
                 by_fold = (self._gradients(self._whole(fold), confusions) for fold in folds)
                 slopes = [list(map(rows.matvec, found)) for found in by_fold if found]
             return np.array(slopes).swapaxes(0, 1) if slopes else None
@@ -102,8 +103,15 @@ class LossScorer(HeldOutScorer):
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """For work on the replica whose failure is no fault of a model's."""
-        device = self.backend.name
-        with self._timed(), seeded(self.seed, device), gradients_on(device, self._cudnn):
+        with device_errors(), self._repeatably(self.seed), self._gradients_on():
+            yield
+
+    @contextmanager
+    def _gradients_on(self) -> Iterator[None]:
+        with (
+            torch.enable_grad(),
+            nullcontext() if self._cudnn else without_cudnn(self.backend.name),
+        ):
             yield
 
     @torch.no_grad()
@@ -112,7 +120,8 @@ class LossScorer(HeldOutScorer):
         if not self._norms or self.data.batch_size == 1:
             return model
         self.replica.load(model)
-        estimate_statistics(self._norms, self.data.batches(self._whole(indices)), self.forward)
+        with exactly(self.backend.name):
+            estimate_statistics(self._norms, self.data.batches(self._whole(indices)), self.forward)
         self.replica.restore()
         return self.backend.from_torch(self.flat(self.replica.model))
 
@@ -203,16 +212,3 @@ def _cross_entropy(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
 
 def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-
-
-@contextmanager
-def gradients_on(device: str, cudnn: bool = True) -> Iterator[None]:
-    """Turns gradients on, and makes them repeatable on a GPU. Precision stays the task's choice."""
-    with torch.enable_grad(), ExitStack() as restore:
-        # Not `cudnn.flags`, which raises once the task has set `torch.backends.fp32_precision`.
-        flags = {} if device == "cpu" else {"enabled": cudnn, "deterministic": True}
-        for flag, value in flags.items():
-            before = getattr(torch.backends.cudnn, flag)
-            restore.callback(setattr, torch.backends.cudnn, flag, before)
-            setattr(torch.backends.cudnn, flag, value)
-        yield

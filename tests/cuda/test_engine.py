@@ -11,6 +11,7 @@ from fedserve.engine.card_codec import quantise_on_card
 from fedserve.engine.engine import run_round
 from fedserve.engine.setup import set_up
 from fedserve.engine.state import Collected, Contribution, EngineState
+from fedserve.errors import DeviceError
 from fedserve.kernels.codec import codec
 from fedserve.kernels.cpu import CpuBackend
 from fedserve.kernels.cuda.backend import CudaBackend
@@ -203,6 +204,24 @@ class EngineRounds:
         scored = card.setup.validator.replica.model[0].weight.detach().cpu().double().numpy()
         assert (scored == result.state.model.tensors()["0.weight"].astype(np.float64)).all()
 
+    def test_gradients_repeat_their_bits_and_keep_float32s_digits(self, backend):
+        """TF32 has 10 bits, which the tolerance does not allow."""
+        torch.manual_seed(0)
+        layers = torch.nn.Conv2d(32, 64, 3), torch.nn.Tanh(), torch.nn.Flatten()
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(64 * 36, 3))
+        task = Task(model, validation=(torch.randn(64, 32, 8, 8), torch.randint(3, (64,))))
+
+        def gradient(on):
+            run = Rounds(on, task, buffers=[])
+            validator = run.setup.validator
+            return on.to_host(
+                validator.gradient(validator.set_state(run.state.model), np.arange(64))
+            )
+
+        first, expected = gradient(backend), gradient(CpuBackend(1))
+        assert first.tobytes() == gradient(backend).tobytes()
+        assert np.linalg.norm(first - expected) < 3e-5 * np.linalg.norm(expected)
+
     @pytest.mark.parametrize("bits", [8, 4])
     @pytest.mark.parametrize("count", [1, 64, 64 * 40 + 5])
     def test_quantising_gives_the_codecs_bits(self, backend, bits, count):
@@ -230,3 +249,16 @@ def backend(gpu):
 
 class TestEmulatedEngine(EngineRounds):
     pass
+
+
+def test_running_out_of_memory_is_a_device_error_that_spoils_no_state(backend, gpu, monkeypatch):
+    def allocate(*_, **__):
+        raise gpu.cuda.memory.OutOfMemoryError("Out of memory allocating 1,024 bytes")
+
+    card, cpu = beside_the_cpu(backend, mixed_task(), scaffold=True, optimizer="fedadam")
+    card.play(), cpu.play()
+    collected = card.collect()
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match="Out of memory"):
+        patch.setattr(gpu, "sqrt", allocate)
+        card.finish(collected)
+    assert_alike(card.finish(collected), cpu.play())

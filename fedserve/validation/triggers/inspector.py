@@ -13,6 +13,7 @@ from fedserve.names import error_line
 from fedserve.seeding import seeded
 from fedserve.triggers import Aims, Triggers, Weighted
 from fedserve.validation.batches import Batch, nbytes
+from fedserve.validation.faults import device_errors
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer
 from fedserve.validation.triggers.search import Contrast, smallest_triggers
@@ -50,7 +51,8 @@ class TriggerInspector:
                 raise CannotInspect(f"an example has more than {_LARGEST_TRIGGER:,} values")
             subject = Subject(self._scorer, space)
             try:
-                _try_out(subject, rows)
+                with device_errors():
+                    _try_out(subject, rows)
                 return subject
             except DeviceError:
                 raise
