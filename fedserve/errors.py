@@ -67,20 +67,31 @@ class NonFiniteRow(FedserveError, ValueError):
 
 # By name, so that neither CuPy nor PyTorch is imported. PyTorch raises some as plain RuntimeErrors.
 _GPU_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CompileException", "OutOfMemoryError")
-_GPU_MESSAGES = ("CUDA error", "CUDA driver error", "cuDNN error")
+_GPU_MESSAGES = ("CUDA error", "CUDA driver error", "CUDA out of memory", "cuDNN error")
+_MOST_CAUSES = 8
 
 
 @contextmanager
 def device_errors(device: str = "the GPU") -> Iterator[None]:
-    """Turns a failure of the card, as CuPy or PyTorch reports it, into `DeviceError`."""
+    """Turns a failure of the card into `DeviceError`, whichever error wraps it."""
     try:
         yield
+    except DeviceError:
+        raise
     except Exception as error:
-        if type(error).__name__ not in _GPU_ERRORS and not (
-            isinstance(error, RuntimeError) and str(error).startswith(_GPU_MESSAGES)
-        ):
-            raise
-        raise DeviceError(f"{device} failed: {first_line(error)}") from error
+        cause: BaseException | None = error
+        for _ in range(_MOST_CAUSES):
+            if isinstance(cause, DeviceError):
+                raise DeviceError(str(cause)) from error
+            if cause is not None and _is_gpu_error(cause):
+                raise DeviceError(f"{device} failed: {first_line(cause)}") from error
+            cause = getattr(cause, "__cause__", None)
+        raise
+
+
+def _is_gpu_error(error: BaseException) -> bool:
+    is_plain = isinstance(error, RuntimeError) and str(error).startswith(_GPU_MESSAGES)
+    return is_plain or type(error).__name__ in _GPU_ERRORS
 
 
 def first_line(error: BaseException) -> str:

@@ -137,6 +137,7 @@ def main() -> int:
         elif check.build(given.wheels):
             check.pytest("conformance", 150, "test_device.py")
             check.pytest("server", 90, "test_device_server.py")
+            check.pytest("engine", 90, "test_device_engine.py")
             check.pytest("tiles", 90, "test_device_tiles.py")
             benchmark = check.benchmark(
                 "benchmark", 120, "bench.gpu", "--gigabytes", given.gigabytes

@@ -16,8 +16,8 @@ from fedserve.engine.state import Collected, EngineState, Result
 from fedserve.engine.summarise import summarise
 from fedserve.engine.verify import Verdict, verify
 from fedserve.engine.weigh import Weighed, weigh
+from fedserve.errors import device_errors
 from fedserve.names import some_of
-from fedserve.validation.faults import device_errors
 
 
 @dataclass(frozen=True)

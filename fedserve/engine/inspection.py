@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedserve.errors import CannotInspect
+from fedserve.errors import CannotInspect, device_errors
 from fedserve.kernels.base import Backend, Indices, Vector
 from fedserve.rules.base import Critic, Inspectable
 from fedserve.rules.guard.backdoors.case import Case
@@ -20,7 +20,6 @@ from fedserve.rules.guard.backdoors.finding import (
 from fedserve.tasks.task import Task
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator
-from fedserve.validation.faults import device_errors
 
 _SEARCHES = 3
 _FEWEST_REPAIRS, _MOST_REPAIRS = 3, 6

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedserve.config import RunConfig
 from fedserve.engine.privatise import explain, require_private
-from fedserve.errors import ConfigError, TaskError
+from fedserve.errors import ConfigError, TaskError, device_errors
 from fedserve.kernels.base import Backend
 from fedserve.names import error_line, some_of
 from fedserve.privacy.accounting import Mechanism
@@ -21,7 +21,6 @@ from fedserve.tensors.describe import describe
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
 from fedserve.validation import make_validator, what_would_be_stronger
-from fedserve.validation.faults import device_errors
 from fedserve.validation.local import local_tensors, personal_tensors
 from fedserve.validation.scorer import Scorer
 

@@ -229,13 +229,13 @@ class Backend(ABC):
     def row_store(
         self, rows: int, columns: int, *, memory_budget: int | None, spill_dir: Path
     ) -> RowStore:
-        """Room for a round. Past the budget (bytes) it spills to disk or raises `DeviceError`."""
+        """Room for a round. Past the budget (bytes) it spills to disk."""
 
     def require_room(self, rows: int, columns: int) -> None:  # noqa: B027
-        """Raises `DeviceError` if a device cannot hold this many rows beside a round's vectors."""
+        """Raises `DeviceError` if a device has no room to work on this many rows."""
 
     def has_room(self, rows: int, columns: int) -> bool:
-        """For this many more rows. Override it if `require_room` accepts rows that do not fit."""
+        """Whether a device can keep this many more rows."""
         return True
 
     @abstractmethod

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-import numpy as np
-
 from fedserve.errors import DeviceError, StateError, device_errors
 from fedserve.kernels.base import Backend
 from fedserve.names import error_line, parse_device
@@ -53,7 +51,7 @@ class DeviceChoice:
         if not self._has_given_up:
             backend = choose_backend(self._device, self._threads)
             is_auto = parse_device(self._device)[0] == "auto"
-            self._may_give_up = is_auto and backend.xp is not np
+            self._may_give_up = is_auto and not backend.is_host
             try:
                 with device_errors():
                     return work(backend)

@@ -7,13 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fedserve.engine.engine import run_round
 from fedserve.engine.scaffold import correction
 from fedserve.engine.setup import Setup
 from fedserve.engine.state import Collected, Contribution, EngineState, Floats32, Result
-from fedserve.errors import StateError, device_errors
+from fedserve.errors import StateError
 from fedserve.history import RUN_STOPPED, Change, RoundRecord
 from fedserve.names import some_of
 from fedserve.privacy.ledger import Ledger, Spending
@@ -58,7 +56,6 @@ class Committer:
     ) -> None:
         self.setup = setup
         self._policy, self._store = policy, store
-        self._is_on_gpu = setup.backend.xp is not np
         self.damage = store.recover()
         newest = store.checkpoint()
         self.version = newest.version
@@ -231,11 +228,10 @@ class Committer:
 
     def _play(self, collected: Collected) -> Result:
         try:
-            with device_errors():
-                return run_round(self.setup, self.state, collected)
+            return run_round(self.setup, self.state, collected)
         except Exception:
             # A noisy model may be the cause, and the CPU may now try again with new noise.
-            if self.ledger and self._is_on_gpu:
+            if self.ledger and not self.setup.backend.is_host:
                 senders = [each.client_id for each in collected.contributions]
                 senders += [row.client_id for row in collected.absent if row.status == "refused"]
                 with disk_errors(self._store.folder):

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedserve.errors import ConfigError
+from fedserve.errors import ConfigError, device_errors
 from fedserve.kernels.base import Backend
 from fedserve.tasks.task import Task
 from fedserve.tensors.frameworks import is_torch_module, is_tree
 from fedserve.tensors.layout import Layout
 from fedserve.tensors.state import ModelState
-from fedserve.validation.faults import device_errors
 from fedserve.validation.scorer import Scorer
 
 

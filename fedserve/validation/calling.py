@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fedserve.errors import ConfigError, DeviceError
+from fedserve.errors import ConfigError, DeviceError, device_errors
 from fedserve.names import error_line, some_of
 from fedserve.tensors.arrays import as_numpy, as_torch, is_array
 from fedserve.tensors.frameworks import is_torch_module
 from fedserve.tensors.nests import mapped
 from fedserve.validation.batches import each_tensor
-from fedserve.validation.faults import device_errors
 
 log = logging.getLogger("fedserve")
 

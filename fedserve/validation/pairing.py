@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fedserve.errors import ConfigError
+from fedserve.errors import ConfigError, device_errors
 from fedserve.kernels.base import Backend
 from fedserve.seeding import seeded
 from fedserve.tasks.task import Task
@@ -16,7 +16,6 @@ from fedserve.tensors.layout import Layout
 from fedserve.validation.batches import Batch, tensors_in
 from fedserve.validation.calling import argument_names, find_call
 from fedserve.validation.data import HeldOutData
-from fedserve.validation.faults import device_errors
 from fedserve.validation.metric import are_class_scores, no_default_metric, plain_outputs
 from fedserve.validation.replica import Replica
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedserve.errors import CannotInspect
+from fedserve.errors import CannotInspect, device_errors
 from fedserve.kernels.base import Backend, Floats, Indices, UpdateMatrix, Vector
 from fedserve.tensors.arrays import memory_of
 from fedserve.tensors.frameworks.torch_module import parameters_replaced
@@ -18,7 +18,6 @@ from fedserve.tensors.layout import Layout
 from fedserve.tensors.named import named_tensors
 from fedserve.tensors.state import ModelState
 from fedserve.validation.exactness import exactly, without_cudnn
-from fedserve.validation.faults import device_errors
 from fedserve.validation.held_out import HeldOutScorer, finite
 from fedserve.validation.local import estimate_statistics
 from fedserve.validation.metric import plain_outputs

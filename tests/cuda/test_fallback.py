@@ -1,6 +1,7 @@
 """`device = "auto"` goes on on the CPU whenever the GPU cannot."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -148,6 +149,22 @@ def test_a_private_round_that_fails_on_the_gpu_is_paid_for(gpu):
         gpu.fail_at = "weighted_sum"
         assert f.play([1, 2, 3]).status == "abandoned"
         assert f.play([1, 2, 3]).epsilon == epsilon_of(3, 1e-5)
+
+
+def test_a_site_whose_budget_a_failed_try_has_spent_is_left_out_of_the_next(gpu):
+    def train(name, round_):
+        if round_.number == 1 and name != names(3)[0]:
+            return round_.decline("saving its budget")
+        gpu.fail_at = "weighted_sum" if round_.number == 2 else None
+        round_.submit(1, np.ones(36))
+
+    privacy = {"clip": 1.0, "noise_multiplier": 1.0, "epsilon": epsilon_of(2, 1e-5) + 0.01}
+    run = {"privacy": privacy, "rounds": 2, "clients_per_round": 3, "min_clients": 1}
+    with fedserve.Server(run, task=fedserve.Task(small_model())) as server:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda name: take_part(server, name, partial(train, name)), names(3)))
+        last = server.history()[-1]
+    assert (last.number, last.status, last.epsilon) == (2, "committed", epsilon_of(2, 1e-5))
 
 
 def test_a_fault_that_the_cpu_shows_too_fails_the_run_and_resuming_tries_the_gpu(gpu):

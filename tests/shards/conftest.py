@@ -29,7 +29,7 @@ def variables_of(rank, size, port, local_size=None):
 
 
 @contextmanager
-def joined(size, folder):
+def joined(size, folder, module="fedserve"):
     config = folder / "fedserve.toml"
     config.write_text('[server]\ndevice = "cpu"\nthreads = 1\nlimits.stall_seconds = 170\n')
     meeting_point = handler()(RendezvousParameters("loopback", "", "", 1, 1))
@@ -37,7 +37,7 @@ def joined(size, folder):
     with ExitStack() as stack:
         others = []
         for rank in range(1, size):
-            command = [sys.executable, "-m", "fedserve", "serve", config, "--log-level=error"]
+            command = [sys.executable, "-m", module, "serve", config, "--log-level=error"]
             others.append(
                 subprocess.Popen(command, env=os.environ | variables_of(rank, size, port))
             )
@@ -47,7 +47,7 @@ def joined(size, folder):
             link, backend = join(None, "cpu", 1, 170)
         link.on_lost = pytest.fail
         ranks = Ranks(link, backend.name)
-        ranks.others = others
+        ranks.others, ranks.own = others, backend
         yield ranks
         ranks.feed.stop()
         assert [each.wait(60) for each in others] == [0] * len(others)

@@ -132,8 +132,9 @@ class ShardedBackend(Backend):
 
     def request(self, aim: Aim, *fields: Any, **named: Any) -> Request:
         """A run that is on rank 0's CPU is on every rank's."""
-        by_card = self.ranks.link.joins_cards and self.name == self.ranks.device
-        return Request(aim, self.name == "cpu", by_card, *fields, **named)
+        is_own_card = not self.is_host and self.name == self.ranks.device
+        by_card = self.ranks.link.joins_cards and is_own_card
+        return Request(aim, self.is_host, by_card, *fields, **named)
 
     def ask(
         self,
@@ -166,7 +167,10 @@ class ShardedBackend(Backend):
         return ShardedStore(self, rows, columns, memory_budget, spill_dir)
 
     def require_room(self, rows: int, columns: int) -> None:
-        self.local.require_room(-(-rows // self.ranks.link.size), columns)
+        self.local.require_room(rows, columns)
+
+    def has_room(self, rows: int, columns: int) -> bool:
+        return self.local.has_room(rows, columns)
 
     def first_non_finite(self, vector: Vector) -> int | None:
         return self.local.first_non_finite(vector)

@@ -50,7 +50,7 @@ def join(
     try:
         store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS)))[0]
         store = dist.PrefixStore(_meeting(store, rank, size), store)
-        link = _connect(store, rank, size, backend.name != "cpu", patience)
+        link = _connect(store, rank, size, not backend.is_host, patience)
     except RuntimeError as error:
         raise DeviceError(f"rank {rank} cannot reach the others: {one_line(str(error))}") from error
     for name in _RANK_VARIABLES:  # else a task's libraries would wait for the other ranks

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from fedserve.errors import CannotInspect, DeviceError
+from fedserve.errors import CannotInspect, DeviceError, device_errors
 from fedserve.kernels.base import Floats, Indices, Vector
 from fedserve.names import error_line
 from fedserve.seeding import seeded
 from fedserve.triggers import Aims, Triggers, Weighted
 from fedserve.validation.batches import Batch, nbytes
-from fedserve.validation.faults import device_errors
 from fedserve.validation.metric import plain_outputs
 from fedserve.validation.slopes import LossScorer
 from fedserve.validation.triggers.search import Contrast, smallest_triggers
