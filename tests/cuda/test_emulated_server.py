@@ -4,17 +4,11 @@ import pytest
 
 import fedserve
 from fedserve.errors import DeviceError
-from fedserve.kernels.cuda.backend import CudaBackend
 from fedserve.wire.chunks import frame
 from tests.cuda.rounds import ServerRounds, TiledRounds
 from tests.cuda.shim.cupy import EmulatedCupy
+from tests.cuda.test_engine import emulated
 from tests.server.harness import federation, small_model
-
-
-def emulated(gpu):
-    backend = CudaBackend(gpu, len(gpu.cards) - 1)
-    backend.name = "cpu"  # where PyTorch finds the emulated card's memory
-    return backend
 
 
 @pytest.fixture
