@@ -158,7 +158,7 @@ def scale(
     quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds, sizes ÷ 10.")] = False,
     out: Out = DEFAULT_OUT,
 ) -> None:
-    """1,000 uploads, 10,000 connections, a 2 GiB model, spilling, bfloat16, shards; a tenth of each.
+    """1,000 uploads, 10,000 connections, a 2 GiB model, spilling, bfloat16, shards; and a tenth.
 
     The 2 GiB model needs about 14 GB of memory, and 13 GB of disk under --out.
     """
