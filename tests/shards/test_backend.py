@@ -8,7 +8,7 @@ import pytest
 from bench.machine import proc_field
 from fedserve.errors import DeviceError, NonFiniteRow
 from fedserve.kernels.cpu import CpuBackend
-from fedserve.kernels.shards.backend import ShardedBackend, ShardedRow
+from fedserve.kernels.shards.backend import ShardedBackend, ShardedRow, column_bounds
 from fedserve.rules.base import RoundContext
 from fedserve.rules.registry import make_rule
 from tests.cuda.rounds import ServerRounds
@@ -49,11 +49,10 @@ class TestConformance(Conformance):
         super().test_thousands_of_rows(backend)
 
     def test_views_match_copies(self, backend):
-        """A range of columns is split where the whole was, so its sums have another order."""
+        """A view is split where the whole was, so its sums have another order than a copy's."""
         rows, order = make_rows("normal", 9, 200), [7, 1, 1, 4]
-        view = on(backend, rows).take(order)
-        assert_same_bits(backend, view, backend, on(backend, rows[order]))
-        narrow, copied = view.columns(3, 150), on(backend, rows[order, 3:150])
+        narrow = on(backend, rows).take(order).columns(3, 150)
+        copied = on(backend, rows[order, 3:150])
         for name, run in PRIMITIVES.items():
             tolerance = 0 if name in BY_COLUMN else 1e-4
             np.testing.assert_allclose(run(backend, narrow), run(backend, copied), tolerance)
@@ -73,6 +72,15 @@ def test_what_is_computed_by_column_has_the_bits_of_one_process(backend, name):
         for job in BY_COLUMN:
             run = PRIMITIVES[job]
             assert run(backend, spread).tobytes() == run(CPU, whole).tobytes(), job
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.parametrize("rows", [1, 5, 32, 1000])
+def test_every_rank_has_columns_and_none_much_more_than_its_share(rows, size):
+    bounds = column_bounds(rows, 10**6, size)
+    held = rows * np.diff(bounds) / 10**6
+    assert (bounds[0], bounds[-1], len(held)) == (0, 10**6, size)
+    assert 0 < held[0] < rows / size and held.max() <= (rows + 3.01) / size
 
 
 def test_results_repeat_also_when_spilled(backend, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from fedserve.kernels.codec import codec
 from fedserve.kernels.columnwise import Answer, ColumnwiseMatrix, Job, Kind
 from fedserve.kernels.shards.messages import Aim, Request
 from fedserve.kernels.shards.ranks import Block, Ranks
+
+_SERVING_VECTORS = 3  # the model, the rule's result and the next model
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +80,19 @@ class ShardedMatrix(ColumnwiseMatrix):
         return [replace(like, block=block, place=place, own=row) for place, row in enumerate(own)]
 
 
+def column_bounds(rows: int, columns: int, ranks: int) -> list[int]:
+    """Rank 0 takes fewer, so that with its own vectors it needs about as much memory as any."""
+    share = max((rows + _SERVING_VECTORS) / ranks - _SERVING_VECTORS, rows / ranks / 4)
+    first = math.ceil(columns * share / max(rows, 1))
+    return [0, *(first + (columns - first) * rank // (ranks - 1) for rank in range(ranks))]
+
+
 class ShardedStore(RowStore):
     def __init__(
         self, backend: ShardedBackend, rows: int, columns: int, budget: int | None, spill_dir: Path
     ) -> None:
         ranks, local = backend.ranks, backend.local
-        bounds = [-(-columns * rank // ranks.link.size) for rank in range(ranks.link.size + 1)]
+        bounds = column_bounds(rows, columns, ranks.link.size)
         self._backend, self._rows, self._columns = backend, rows, columns
         self._own_columns, self._block = bounds[1], ranks.new_block(bounds)
         self._own = local.row_store(rows, bounds[1], memory_budget=budget, spill_dir=spill_dir)
@@ -92,7 +102,7 @@ class ShardedStore(RowStore):
             ranks.ask(request, self._block, local, Answer)
 
     def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
-        self._hand_out(slot, byte_offset, np.frombuffer(data, np.uint8).copy())
+        self._hand_out(slot, byte_offset, np.frombuffer(data, np.uint8))
 
     def decode(self, slot: int, columns: slice, data: memoryview, bits: int) -> bool:
         """Rank 0 decodes and checks, so that no upload waits for a reply."""

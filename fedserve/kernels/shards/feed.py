@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.kernels.shards.link import Lane, Link
-from fedserve.kernels.shards.messages import MAX_WRITE_BYTES, Notice, Verb
+from fedserve.kernels.shards.messages import BATCH_BYTES, Batch, Notice, Verb
 
-_MOST_UNDER_WAY = 16  # messages; two for each write
+_MOST_UNDER_WAY = 2  # batches
 _PULSE_SECONDS = 1.0
 
 
@@ -26,9 +26,11 @@ def _note_end(_: str) -> NoReturn:
 
 class Feed:
     def __init__(self, link: Link) -> None:
-        self._link, self._peers = link, range(1, link.size)
+        self._link = link
+        self._batches = {peer: Batch() for peer in range(1, link.size)}
         self._lock = threading.Lock()
-        self._under_way: deque[Callable[[], None]] = deque()
+        self._under_way: deque[Callable[[], Batch]] = deque()
+        self._spare = [Batch() for _ in range(_MOST_UNDER_WAY)]
         self._unwanted: SimpleQueue[int] = SimpleQueue()
         self._is_settled = True
         self._stopping = threading.Event()
@@ -36,13 +38,12 @@ class Feed:
         self._pulse.start()
 
     def write(self, peer: int, block: int, slot: int, offset: int, data: NDArray[np.uint8]) -> None:
-        """`data` is the feed's from now on."""
         with self._lock:
             self._is_settled = False
-            for first in range(0, len(data), MAX_WRITE_BYTES):
-                piece = data[first : first + MAX_WRITE_BYTES]
-                self._tell(peer, Notice(Verb.WRITE, block, slot, offset + first, len(piece)))
-                self._post(peer, piece)
+            for first in range(0, len(data), BATCH_BYTES):
+                piece = data[first : first + BATCH_BYTES]
+                notice = Notice(Verb.WRITE, block, slot, offset + first, len(piece))
+                self._tell(peer, notice)[:] = piece
 
     def free(self, block: int) -> None:
         """Takes no lock, as the garbage collector may call it anywhere."""
@@ -58,9 +59,10 @@ class Feed:
         self._stopping.set()
         self._pulse.join()
         self._link.on_lost = _note_end
-        for peer in self._peers:
+        for peer in self._batches:
             try:
-                self._link.send(np.array(Notice(Verb.STOP), np.int64), peer, Lane.UPLOADS)
+                (batch := Batch()).add(Notice(Verb.STOP))
+                batch.start_sending(self._link, peer)()
                 self._link.receive(1, np.int64, peer, Lane.UPLOADS)
             except _Ended:
                 continue
@@ -72,24 +74,24 @@ class Feed:
     def _echo(self) -> None:
         with self._lock:
             while not self._unwanted.empty():
-                self._tell_all(Notice(Verb.FREE, self._unwanted.get()))
-            self._tell_all(Notice(Verb.ECHO))
-            self._wait_until(0)
-            for peer in self._peers:
+                block = self._unwanted.get()
+                for peer in self._batches:
+                    self._tell(peer, Notice(Verb.FREE, block))
+            for peer in self._batches:
+                self._tell(peer, Notice(Verb.ECHO))
+                self._flush(peer)
+            while self._under_way:
+                self._spare.append(self._under_way.popleft()())
+            for peer in self._batches:
                 self._link.receive(1, np.int64, peer, Lane.UPLOADS)
             self._is_settled = True
 
-    def _tell_all(self, notice: Notice) -> None:
-        for peer in self._peers:
-            self._tell(peer, notice)
+    def _tell(self, peer: int, notice: Notice) -> NDArray[np.uint8]:
+        """Returns the room for its bytes."""
+        if not self._batches[peer].has_room_for(notice):
+            self._flush(peer)
+        return self._batches[peer].add(notice)
 
-    def _tell(self, peer: int, notice: Notice) -> None:
-        self._post(peer, np.array(notice, np.int64))
-
-    def _post(self, peer: int, array: NDArray[np.generic]) -> None:
-        self._wait_until(_MOST_UNDER_WAY - 1)
-        self._under_way.append(self._link.start_sending(array, peer, Lane.UPLOADS))
-
-    def _wait_until(self, under_way: int) -> None:
-        while len(self._under_way) > under_way:
-            self._under_way.popleft()()
+    def _flush(self, peer: int) -> None:
+        self._under_way.append(self._batches[peer].start_sending(self._link, peer))
+        self._batches[peer] = self._spare.pop() if self._spare else self._under_way.popleft()()

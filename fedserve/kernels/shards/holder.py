@@ -12,7 +12,7 @@ from fedserve.errors import DeviceError
 from fedserve.kernels.base import Backend, Row, RowStore
 from fedserve.kernels.columnwise import Answer
 from fedserve.kernels.shards.link import FOR_EVER, Lane, Link
-from fedserve.kernels.shards.messages import MAX_WRITE_BYTES, Aim, Notice, Reply, Request, Verb
+from fedserve.kernels.shards.messages import Aim, Batch, Notice, Reply, Request, Verb
 from fedserve.names import error_line
 
 log = logging.getLogger("fedserve")
@@ -40,21 +40,22 @@ class Holder:
     def serve(self) -> None:
         """Until rank 0 says to stop. A thread stays blocked, so the process must then just end."""
         threading.Thread(target=self._follow_requests, daemon=True).start()
-        link, staging = self._link, np.empty(MAX_WRITE_BYTES, np.uint8)
+        batch = Batch()
         while True:
-            notice = Notice(*link.receive(len(Notice._fields), np.int64, 0, Lane.UPLOADS).tolist())
-            match notice.verb:
-                case Verb.WRITE:
-                    link.fill(data := staging[: notice.nbytes], 0, Lane.UPLOADS)
-                    self._write(self._blocks[notice.block], notice, data.data)
-                case Verb.FREE:
-                    if (block := self._blocks.pop(notice.block, None)) and block.store:
-                        block.store.close()
-                    del block
-                case Verb.ECHO:
-                    link.send(np.zeros(1, np.int64), 0, Lane.UPLOADS)
-                case Verb.STOP:
+            for notice, data in batch.receive(self._link):
+                if notice.verb == Verb.STOP:
                     return
+                self._heed(notice, data)
+
+    def _heed(self, notice: Notice, data: memoryview) -> None:
+        match notice.verb:
+            case Verb.WRITE:
+                self._write(self._blocks[notice.block], notice, data)
+            case Verb.FREE:
+                if (block := self._blocks.pop(notice.block, None)) and block.store:
+                    block.store.close()
+            case Verb.ECHO:
+                self._link.send(np.zeros(1, np.int64), 0, Lane.UPLOADS)
 
     @staticmethod
     def _write(block: _Block, notice: Notice, data: memoryview) -> None:

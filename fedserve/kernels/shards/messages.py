@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from fedserve.kernels.columnwise import NOTHING, Answer, Job, Kind
 from fedserve.kernels.shards.link import FOR_EVER, Lane, Link
 from fedserve.names import error_line
 
-MAX_WRITE_BYTES = 1 << 20
+BATCH_BYTES, _BATCH_NOTICES = 2 << 20, 64
 
 
 class Verb(IntEnum):
@@ -26,13 +26,51 @@ class Verb(IntEnum):
 
 
 class Notice(NamedTuple):
-    """On the uploads' lane."""
-
     verb: int
     block: int = 0
     slot: int = 0
     byte_offset: int = 0
     nbytes: int = 0
+
+
+class Batch:
+    """On the uploads' lane: notices and their bytes. A message costs more than a chunk's copy."""
+
+    def __init__(self) -> None:
+        self._notices = np.zeros((_BATCH_NOTICES, len(Notice._fields)), np.int64)
+        self._data = np.empty(BATCH_BYTES, np.uint8)
+        self._count = self._nbytes = 0
+
+    def has_room_for(self, notice: Notice) -> bool:
+        return self._count < _BATCH_NOTICES and self._nbytes + notice.nbytes <= BATCH_BYTES
+
+    def add(self, notice: Notice) -> NDArray[np.uint8]:
+        """Returns the room for its bytes."""
+        start, self._notices[self._count] = self._nbytes, notice
+        self._count, self._nbytes = self._count + 1, start + notice.nbytes
+        return self._data[start : self._nbytes]
+
+    def start_sending(self, link: Link, peer: int) -> Callable[[], Batch]:
+        """The function waits until it has gone, and gives it back empty."""
+        self._notices[self._count :] = 0
+        arrays = self._notices, self._data[: self._nbytes]
+        waits = [link.start_sending(each, peer, Lane.UPLOADS) for each in arrays if each.size]
+
+        def emptied() -> Batch:
+            for wait in waits:
+                wait()
+            self._count = self._nbytes = 0
+            return self
+
+        return emptied
+
+    def receive(self, link: Link) -> Iterator[tuple[Notice, memoryview]]:
+        link.fill(self._notices, 0, Lane.UPLOADS)
+        notices = [Notice(*fields) for fields in self._notices.tolist() if fields[0]]
+        link.fill(data := self._data[: sum(each.nbytes for each in notices)], 0, Lane.UPLOADS)
+        for notice in notices:
+            yield notice, data[: notice.nbytes].data
+            data = data[notice.nbytes :]
 
 
 class Aim(IntEnum):
