@@ -14,7 +14,7 @@ from fedserve.kernels.columnwise import NOTHING, Answer, Job, Kind
 from fedserve.kernels.shards.link import FOR_EVER, Lane, Link
 from fedserve.names import error_line
 
-BATCH_BYTES, _BATCH_NOTICES = 2 << 20, 64
+BATCH_BYTES, _BATCH_NOTICES = 4 << 20, 64
 
 
 class Verb(IntEnum):
