@@ -80,7 +80,7 @@ def test_every_rank_has_columns_and_none_much_more_than_its_share(rows, size):
     bounds = column_bounds(rows, 10**6, size)
     held = rows * np.diff(bounds) / 10**6
     assert (bounds[0], bounds[-1], len(held)) == (0, 10**6, size)
-    assert 0 < held[0] < rows / size and held.max() <= (rows + 3.01) / size
+    assert 0 < held[0] < rows / size and held.max() <= (rows + 6.01) / size
 
 
 def test_results_repeat_also_when_spilled(backend, tmp_path):

@@ -19,6 +19,7 @@ from fedserve.kernels.shards.messages import Aim, Request
 from fedserve.kernels.shards.ranks import Block, Ranks
 
 _SERVING_VECTORS = 3  # the model, the rule's result and the next model
+_BUFFERED_VALUES = 1 << 20  # of each upload, in the network's buffers
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +82,9 @@ class ShardedMatrix(ColumnwiseMatrix):
 
 
 def column_bounds(rows: int, columns: int, ranks: int) -> list[int]:
-    """Rank 0 takes fewer, so that with its own vectors it needs about as much memory as any."""
-    share = max((rows + _SERVING_VECTORS) / ranks - _SERVING_VECTORS, rows / ranks / 4)
+    """Rank 0 takes fewer, so that with all else that it holds it needs about as much as any."""
+    besides = _SERVING_VECTORS + min(_SERVING_VECTORS, rows * _BUFFERED_VALUES / max(columns, 1))
+    share = max((rows + besides) / ranks - besides, rows / ranks / 4)
     first = math.ceil(columns * share / max(rows, 1))
     return [0, *(first + (columns - first) * rank // (ranks - 1) for rank in range(ranks))]
 
