@@ -237,7 +237,7 @@ class EngineRounds:
 
 
 def emulated(gpu):
-    backend = CudaBackend(gpu, 1)
+    backend = CudaBackend(gpu, len(gpu.cards) - 1)
     backend.name = "cpu"  # where PyTorch finds the emulated card's memory
     return backend
 

@@ -77,7 +77,7 @@ def test_the_lower_bounds_of_the_dependencies_work(clone, dist, tmp_path):
         "jsonschema",
     )
     assert_simulates(bin_, tmp_path)
-    for name in ("tests", "pyproject.toml"):  # without the source, so that the wheel is tested
+    for name in ("tests", "bench", "pyproject.toml"):  # no source, so that the wheel is tested
         run("cp", "-r", clone / name, tmp_path)
     suites = ["server/test_updates.py", "server/test_transfers.py", "config", "rules", "engine"]
     suites += ["ops/test_tls.py", "ops/test_monitoring.py", "seeding"]

@@ -7,7 +7,7 @@ import torch
 import fedserve
 from fedserve.errors import ConfigError, UpdateRefused
 from tests.cuda.shim.cupy import EmulatedCupy
-from tests.cuda.test_emulated_server import emulated
+from tests.cuda.test_engine import emulated
 from tests.server.harness import federation, small_model
 
 PRIVACY = {"clip": 2.0, "noise_multiplier": 1.0}
