@@ -45,10 +45,8 @@ def _decide(setup: Setup, before: EngineState, memory: RoundMemory, collected: C
     validator = setup.validator
     started, validated = time.perf_counter(), validator.seconds if validator else 0.0
     updates = weigh(setup.config, collected.contributions)
-    # Under privacy a refusal must not show either, so it counts as an update of zero.
-    refused = [row.client_id for row in collected.absent if row.status == "refused"]
-    stand_ins = refused if setup.privacy else []
-    attempt = _attempt(setup, before, memory, collected.number, updates, len(stand_ins))
+    stand_ins = len(collected.senders) - len(updates) if setup.privacy else 0
+    attempt = _attempt(setup, before, memory, collected.number, updates, stand_ins)
     # To try again without a culprit would be a second, different release.
     suspects = () if setup.privacy else collected.contributions
     blame = assign_blame(setup, before, suspects, attempt.verdict.overflows)
@@ -75,9 +73,7 @@ def _decide(setup: Setup, before: EngineState, memory: RoundMemory, collected: C
         record.seconds["validation"] = validating
         record.seconds["rule"] = time.perf_counter() - started - validating
     state = replace(before, notes=proposal.notes) if proposal else before
-    charged = (
-        [*(x.sent.client_id for x in updates), *stand_ins] if setup.privacy and proposal else []
-    )
+    charged = collected.senders if setup.privacy and proposal else []
     if verdict.failure or not proposal:
         at_fault = f"; at fault: {some_of(sorted(blame.culprits))}" if blame.culprits else ""
         record.status, record.reason = "abandoned", f"{verdict.failure}{at_fault}"

@@ -82,6 +82,12 @@ class Collected:
     """The settings that its sites got, if not the run's own."""
     evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
 
+    @property
+    def senders(self) -> list[str]:
+        """Refused ones too. Under privacy a refusal must not show, so it counts as zeros."""
+        refused = (row.client_id for row in self.absent if row.status == "refused")
+        return [*(each.client_id for each in self.contributions), *refused]
+
 
 @dataclass(frozen=True)
 class Result:

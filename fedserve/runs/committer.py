@@ -232,10 +232,9 @@ class Committer:
         except Exception:
             # A noisy model may be the cause, and the CPU may now try again with new noise.
             if self.ledger and not self.setup.backend.is_host:
-                senders = [each.client_id for each in collected.contributions]
-                senders += [row.client_id for row in collected.absent if row.status == "refused"]
+                spent = self.ledger.after_round(collected.senders)
                 with disk_errors(self._store.folder):
-                    self._store.set_facts(**_as_facts(self.ledger.after_round(senders)))
+                    self._store.set_facts(**_as_facts(spent))
             raise
 
     def _charges(self, result: Result) -> dict[str, Spending]:

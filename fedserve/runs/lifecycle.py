@@ -47,9 +47,6 @@ class Lifecycle(Loading):
                 await self._take_next_step()
 
     async def _take_next_step(self) -> None:
-        fault, self._fault = self._fault, None
-        if fault and self._loaded:
-            raise fault
         may_begin = not self._draining and time.monotonic() >= self._setbacks.not_before
         if self._loaded is None:
             if self._retries_by_itself and may_begin:

@@ -97,7 +97,6 @@ class Loading:
         self._opened_at = time.time()
         self._retries_by_itself = False
         self._draining = False
-        self._fault: Exception | None = None
 
     @property
     def state(self) -> State:

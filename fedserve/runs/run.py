@@ -135,16 +135,15 @@ class Run(Lifecycle):
         self, loaded: Loaded, client: str, offset: int
     ) -> AsyncGenerator[bytes, None]:
         """It is read only once the first message is wanted, so as to count against the budget."""
-        async with self._turn:
-            if not (
-                self._loaded is loaded and self.config.scaffold and loaded.machine.work_for(client)
-            ):
-                raise NotOnOffer("no correction is on offer")
-            try:
+        try:
+            async with self._turn:
+                is_due = self._loaded is loaded and loaded.machine.work_for(client)
+                if not (is_due and self.config.scaffold):
+                    raise NotOnOffer("no correction is on offer")
                 vector = await self._worker.do(lambda: loaded.committer.correction(client))
-            except StateError as error:
-                self._fault = error
-                raise self._unavailable() from None
+        except StateError as error:
+            await asyncio.shield(self._report_fault(loaded, error))
+            raise self._unavailable() from None
         for message in frame([as_bytes(vector)[offset:]]):
             yield message
             self.traffic.downloaded_bytes += len(message)

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedserve.kernels.base import Backend, Row, RowStore, UpdateMatrix, Vector
-from fedserve.kernels.codec import codec
 from fedserve.kernels.columnwise import Answer, ColumnwiseMatrix, Job, Kind
 from fedserve.kernels.shards.messages import Aim, Request
 from fedserve.kernels.shards.ranks import Block, Ranks
@@ -103,24 +102,19 @@ class ShardedStore(RowStore):
             request = backend.request(Aim.OPEN, self._block.number, 0, columns, job=job)
             ranks.ask(request, self._block, local, Answer)
 
-    def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
-        self._hand_out(slot, byte_offset, np.frombuffer(data, np.uint8))
-
     def decode(self, slot: int, columns: slice, data: memoryview, bits: int) -> bool:
         """Rank 0 decodes and checks, so that no upload waits for a reply."""
         if columns.stop <= self._own_columns:
             return self._own.decode(slot, columns, data, bits)
-        values = np.empty(columns.stop - columns.start, np.float32)
-        is_good = codec(bits).decode(np.frombuffer(data, np.uint8), values)
-        self._hand_out(slot, 4 * columns.start, values.view(np.uint8))
-        return is_good
+        return super().decode(slot, columns, data, bits)
 
-    def _hand_out(self, slot: int, offset: int, data: NDArray[np.uint8]) -> None:
-        if not (0 <= slot < self._rows and 0 <= offset <= 4 * self._columns - len(data)):
-            raise ValueError(f"{len(data)} bytes at {offset} do not fit in row {slot}")
+    def write(self, slot: int, byte_offset: int, data: memoryview) -> None:
+        chunk, offset = np.frombuffer(data, np.uint8), byte_offset
+        if not (0 <= slot < self._rows and 0 <= offset <= 4 * self._columns - len(chunk)):
+            raise ValueError(f"{len(chunk)} bytes at {offset} do not fit in row {slot}")
         block, feed = self._block, self._backend.ranks.feed
-        for rank, start, stop in block.shares(offset, offset + len(data), unit=4):
-            piece, within = data[start - offset : stop - offset], start - 4 * block.bounds[rank]
+        for rank, start, stop in block.shares(offset, offset + len(chunk), unit=4):
+            piece, within = chunk[start - offset : stop - offset], start - 4 * block.bounds[rank]
             if rank:
                 feed.write(rank, block.number, slot, within, piece)
             else:

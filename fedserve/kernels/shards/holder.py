@@ -1,6 +1,5 @@
 """Every rank but the first: holds a range of columns, and does to them what rank 0 asks."""
 
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from fedserve.kernels.columnwise import Answer
 from fedserve.kernels.shards.link import FOR_EVER, Lane, Link
 from fedserve.kernels.shards.messages import Aim, Batch, Notice, Reply, Request, Verb
 from fedserve.names import error_line
-
-log = logging.getLogger("fedserve")
 
 
 @dataclass
