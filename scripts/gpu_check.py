@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Proves the CUDA path on a machine with a GPU, offline and within ten minutes.
 
-Builds this checkout into a temporary folder, runs the conformance suite and a server round trip,
-each also in tiles, then compute-sanitizer and the benchmark, and writes one JSON file. Exits with 0
-only if every step passed. Missed speed targets, which are stated for an H100, do not fail it.
+Builds this checkout into a temporary folder, runs the tests that need a card, compute-sanitizer
+and the benchmarks, and writes one JSON file. Exits with 0 only if every step passed. Missed speed
+targets, which are stated for an H100, do not fail it.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from xml.etree import ElementTree
@@ -22,6 +23,13 @@ ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 560
 PYTHON = sys.executable
 PIP = (PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", "--quiet")
+SUITES = {
+    "conformance": "test_device.py",
+    "server": "test_device_server.py",
+    "engine": "test_device_engine.py",
+    "tiles": "test_device_tiles.py",
+    "shards": "test_device_shards.py",
+}
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 FIND_GPU = """
@@ -93,24 +101,31 @@ class Check:
     def pytest(self, name: str, limit: float, module: str) -> None:
         results = self.folder / f"{name}.xml"
         # The root conftest.py is left out, because it needs more than pytest.
-        options = ("-q", "--confcutdir=tests/cuda", f"--junitxml={results}")
+        options = ("-q", "--tb=short", "--confcutdir=tests/cuda", f"--junitxml={results}")
         self.run(name, limit, PYTHON, "-m", "pytest", *options, f"tests/cuda/{module}")
         if results.exists():
             suite = ElementTree.parse(results).getroot()[0]
             counts = ("tests", "failures", "errors", "skipped")
             self.steps[name].update({count: int(suite.attrib[count]) for count in counts})
 
-    def sanitize(self) -> None:
+    def sanitize(self, tool: str, limit: float) -> None:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         program = shutil.which("compute-sanitizer") or shutil.which(
             "compute-sanitizer", path=toolkit
         )
-        for tool in SANITIZER_TOOLS:
-            if program is None:
-                self.record(tool, "not run", "compute-sanitizer is not on PATH or in CUDA_HOME")
-                continue
-            options = ("--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no")
-            self.run(tool, 60, program, *options, PYTHON, "-m", "tests.cuda.every_kernel")
+        if program is None:
+            self.record(tool, "not run", "compute-sanitizer is not on PATH or in CUDA_HOME")
+            return
+        options = ("--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no")
+        self.run(tool, limit, program, *options, PYTHON, "-m", "tests.cuda.every_kernel")
+
+    def test(self) -> None:
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
+            steps = [pool.submit(self.pytest, name, 240, module) for name, module in SUITES.items()]
+            steps += [pool.submit(self.sanitize, tool, 180) for tool in SANITIZER_TOOLS]
+        for step in steps:
+            step.result()
+        self.pytest("faults", 90, "test_device_faults.py")  # alone, as it fills the card
 
     def benchmark(self, name: str, limit: float, module: str, *options: object) -> dict | None:
         """What it has saved, even if it did not end."""
@@ -128,27 +143,26 @@ def main() -> int:
     given = parser.parse_args()
     given.out.parent.mkdir(parents=True, exist_ok=True)
 
-    benchmark = rounds = None
+    benchmark = rounds = tiles = None
     with TemporaryDirectory(prefix="fedserve-gpu-") as folder:
         check = Check(Path(folder))
         if not check.run("gpu", 60, PYTHON, "-c", FIND_GPU):
             print("This needs an NVIDIA GPU, CuPy and a CUDA build of PyTorch.")
             print("Without one, `pytest -k cuda` compiles and emulates the kernels.")
         elif check.build(given.wheels):
-            check.pytest("conformance", 150, "test_device.py")
-            check.pytest("server", 90, "test_device_server.py")
-            check.pytest("engine", 90, "test_device_engine.py")
-            check.pytest("tiles", 90, "test_device_tiles.py")
+            check.test()
             benchmark = check.benchmark(
                 "benchmark", 120, "bench.gpu", "--gigabytes", given.gigabytes
             )
             rounds = check.benchmark("rounds", 90, "bench.gpu_rounds")
-            check.sanitize()
+            tiles = check.benchmark("tiles-benchmark", 60, "bench.gpu_tiles")
 
     passed = all(step["status"] == "passed" for step in check.steps.values())
     seconds = round(time.monotonic() - check.started, 1)
     report = {"version": 1, "passed": passed, "seconds": seconds, "steps": check.steps}
-    text = json.dumps({**report, "benchmark": benchmark, "rounds": rounds}, indent=1)
+    text = json.dumps(
+        {**report, "benchmark": benchmark, "rounds": rounds, "tiles": tiles}, indent=1
+    )
     given.out.write_text(text + "\n", encoding="utf-8")
     print(f"{'Passed' if passed else 'Failed'}; wrote {given.out}")
     return 0 if passed else 1

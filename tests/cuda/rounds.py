@@ -22,7 +22,7 @@ def _examples(count, seed):
     return inputs, inputs[:, :3].argmax(1)
 
 
-def _task():
+def small_task():
     torch.manual_seed(0)
     layers = torch.nn.Linear(6, 9), torch.nn.BatchNorm1d(9), torch.nn.Linear(9, 3)
     return fedserve.Task(
@@ -36,7 +36,7 @@ def _task():
 
 def train_two_rounds(backend, rule, **run):
     """The committed weights, and each round's record. Site 0 flips its sign."""
-    task = _task()
+    task = small_task()
     settings = {"backend": backend}
     with federation(
         SITES, lambda: copy.deepcopy(task.model), task, settings, rule=rule, **run
@@ -58,7 +58,9 @@ class ServerRounds:
         expected, on_cpu = train_two_rounds(None, rule)
         assert [record.status for record in records] == ["committed"] * 2
         assert [record.chosen for record in records] == [record.chosen for record in on_cpu]
-        assert not np.allclose(weights["0.weight"], _task().model[0].weight.detach(), atol=1e-3)
+        assert not np.allclose(
+            weights["0.weight"], small_task().model[0].weight.detach(), atol=1e-3
+        )
         for name, values in expected.items():
             np.testing.assert_allclose(weights[name], values, atol=1e-3, err_msg=name)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bench import gpu as gpu_bench
-from bench import gpu_rounds
+from bench import gpu_rounds, gpu_tiles
 from bench.harness import Effort
 from bench.results import Measurement, Report, Setting
 from fedserve.errors import DeviceError
@@ -52,6 +52,11 @@ def test_whole_rounds_are_timed_on_each_back_end(gpu, monkeypatch):
         for role in ("fedserve", "variant")
     ]
     assert all(len(each.seconds) == 1 for each in measurements) and gpu.launched
+
+
+def test_tiles_are_timed_beside_the_card_the_cpu_and_a_copy(gpu):
+    measurements = list(gpu_tiles.measure_tiles(checked_backend(0), 3, 500))
+    assert [each.role for each in measurements] == ["floor", "variant", "variant", "fedserve"] * 2
 
 
 def test_bandwidth_counts_the_bytes_that_each_side_moves(gpu):

@@ -29,22 +29,20 @@ def variables_of(rank, size, port, local_size=None):
 
 
 @contextmanager
-def joined(size, folder, module="fedserve"):
+def joined(size, folder, module="fedserve", device="cpu", variables=variables_of):
     config = folder / "fedserve.toml"
-    config.write_text('[server]\ndevice = "cpu"\nthreads = 1\nlimits.stall_seconds = 170\n')
+    config.write_text(f'[server]\ndevice = "{device}"\nthreads = 1\nlimits.stall_seconds = 170\n')
     meeting_point = handler()(RendezvousParameters("loopback", "", "", 1, 1))
     port = meeting_point.master_port
     with ExitStack() as stack:
         others = []
         for rank in range(1, size):
             command = [sys.executable, "-m", module, "serve", config, "--log-level=error"]
-            others.append(
-                subprocess.Popen(command, env=os.environ | variables_of(rank, size, port))
-            )
+            others.append(subprocess.Popen(command, env=os.environ | variables(rank, size, port)))
             stack.callback(others[-1].wait)
             stack.callback(others[-1].kill)
-        with patch.dict(os.environ, variables_of(0, size, port)):
-            link, backend = join(None, "cpu", 1, 170)
+        with patch.dict(os.environ, variables(0, size, port)):
+            link, backend = join(None, device, 1, 170)
         link.on_lost = pytest.fail
         ranks = Ranks(link, backend.name)
         ranks.others, ranks.own = others, backend
