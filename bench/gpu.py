@@ -3,8 +3,6 @@
 `python -m bench.gpu OUT.json` runs the sizes at which the targets are stated.
 """
 
-import argparse
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,11 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bench.gpu_command import errors_on_one_line, parser_of, with_matrix_size
 from bench.harness import Device, Effort, Form, Reference
 from bench.jobs import attackers, distances_from_gram, kernel_jobs, middle_mean
 from bench.results import Measurement, Report, Setting, Target, by_setting, fastest
 from bench.suite import Suite, ahead_of_peers
-from fedserve.errors import FedserveError
 from fedserve.kernels.base import Backend
 from fedserve.kernels.cuda.backend import CudaBackend
 from fedserve.kernels.devices import choose_backend
@@ -177,14 +175,9 @@ class GpuSuite(Suite):
         return whole
 
 
+@errors_on_one_line()
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--gigabytes", type=float, default=2.0, help="size of the update matrix")
-    given = parser.parse_args()
-    if not given.device.startswith("cuda") or not given.gigabytes > 0:
-        parser.error("--device must be cuda or cuda:N, and --gigabytes above zero")
+    given = with_matrix_size(parser_of("bench.gpu", __doc__))
     suite = GpuSuite(choose_backend(given.device))
     report = suite.run_at(given.gigabytes * 1e9, Effort(seconds=0.1), given.out)
     for target in report.targets:
@@ -193,7 +186,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (FedserveError, OSError) as error:
-        sys.exit(f"error: {error}")
+    main()

@@ -4,17 +4,15 @@ A round runs from the updates lying in their rows until the next model is on the
 included. Both back ends get the same updates, in turn. The examples are noise with a mark.
 """
 
-import argparse
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
+from bench.gpu_command import errors_on_one_line, parser_of, saving
 from bench.harness import WrongResult
 from bench.machine import describe_machine
 from bench.results import Measurement, Report, Role, Setting
@@ -22,7 +20,6 @@ from fedserve.config import RunConfig
 from fedserve.engine.engine import run_round
 from fedserve.engine.setup import set_up
 from fedserve.engine.state import Collected, Contribution, EngineState, Floats32
-from fedserve.errors import FedserveError
 from fedserve.kernels.base import Backend
 from fedserve.kernels.devices import choose_backend
 from fedserve.seeding import claim_process, seeded
@@ -102,22 +99,15 @@ def measure_rounds(card: Backend, rounds: int) -> Iterator[Measurement]:
                 yield Measurement(setting, backend.describe(), role, times.tolist())
 
 
+@errors_on_one_line()
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu_rounds", description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--device", default="cuda")
-    given = parser.parse_args()
+    given = parser_of("bench.gpu_rounds", __doc__).parse_args()
     claim_process()
     card = choose_backend(given.device)
     report = Report("gpu-rounds", describe_machine(card, ("torch",)))
-    for each in measure_rounds(card, rounds=5):
-        report.measurements.append(each)
-        report.save(given.out)
+    for each in saving(measure_rounds(card, rounds=5), report, given.out):
         print(f"{each.setting.case}: {1000 * each.median:.0f} ms on {each.form}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (FedserveError, OSError) as error:
-        sys.exit(f"error: {error}")
+    main()

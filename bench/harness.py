@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from bench.machine import with_peak_memory
 from bench.results import Measurement, Role, Setting
 from fedserve.errors import FedserveError
-from fedserve.kernels.base import Backend
+from fedserve.kernels.base import Backend, Row, RowStore
 
 Reference = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
@@ -76,6 +76,12 @@ def make_updates(n: int, d: int) -> NDArray[np.float32]:
     rows = np.random.default_rng(0).standard_normal((n, d), dtype=np.float32)
     rows[n // 2] *= 0.25
     return rows
+
+
+def filled(store: RowStore, rows: Sequence[NDArray[np.float32]] | NDArray[np.float32]) -> list[Row]:
+    for slot, row in enumerate(rows):
+        store.write(slot, 0, np.ascontiguousarray(row).data)
+    return [store.row(slot) for slot in range(len(rows))]
 
 
 def check(name: str, actual: NDArray[Any], expected: NDArray[Any]) -> None:

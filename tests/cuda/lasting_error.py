@@ -19,9 +19,9 @@ def fail_an_assertion_on_the_card():
         torch.zeros(1, device="cuda")[torch.tensor([1], device="cuda")].item()
 
 
-def play(rule, spoil=fail_an_assertion_on_the_card):
+def play(rule):
     """Each round's status."""
-    together = threading.Barrier(3, spoil)
+    together = threading.Barrier(3, fail_an_assertion_on_the_card)
     has_spoilt = threading.Event()
 
     def site(name, model):

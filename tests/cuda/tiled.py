@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bench.harness import filled
 from fedserve.errors import NonFiniteRow
 from fedserve.kernels.cuda.backend import CudaBackend
 from fedserve.kernels.cuda.host_store import HostRow, HostRowStore
@@ -21,15 +22,9 @@ def leave_no_room(monkeypatch):
         monkeypatch.setattr(f"fedserve.kernels.cuda.{module}.has_room", lambda *_: False)
 
 
-def _filled(store, rows):
-    for slot, row in enumerate(rows):
-        store.write(slot, 0, row.data)
-    return [store.row(slot) for slot in range(len(rows))]
-
-
 def in_store(backend, rows, budget, folder):
     store = backend.row_store(*rows.shape, memory_budget=budget, spill_dir=folder)
-    return backend.matrix(_filled(store, rows))
+    return backend.matrix(filled(store, rows))
 
 
 class _RowsOnHost(CudaBackend):
@@ -37,7 +32,7 @@ class _RowsOnHost(CudaBackend):
 
     def matrix(self, rows):
         if getattr(rows, "ndim", 1) == 2:
-            rows = _filled(HostRowStore(*rows.shape, None, Path()), self.to_host(rows))
+            rows = filled(HostRowStore(*rows.shape, None, Path()), self.to_host(rows))
         return super().matrix(rows)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bench.harness import filled
 from bench.machine import proc_field
 from fedserve.errors import DeviceError, NonFiniteRow
 from fedserve.kernels.cpu import CpuBackend
@@ -22,9 +23,7 @@ BY_COLUMN = "median", "trimmed mean", "ranked value", "mean around median", "wei
 
 def stored(backend, rows, budget=None, folder=Path()):
     store = backend.row_store(len(rows), len(rows[0]), memory_budget=budget, spill_dir=folder)
-    for slot, row in enumerate(rows):
-        store.write(slot, 0, np.ascontiguousarray(row).view(np.uint8).data)
-    return [store.row(slot) for slot in range(len(rows))]
+    return filled(store, rows)
 
 
 class Spreading(ShardedBackend):
